@@ -5,22 +5,17 @@ when its module is imported and never again. A `helper` is compiled into the ker
 Neither allocates, which lets Numba leave out all reference counting.
 """
 
-import hashlib
-import os
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
 import numba
 import numpy as np
-import platformdirs
 from numba import types
-from numba.core import event
 from numba.extending import overload
 from numpy.typing import NDArray
 
 from vecpg import formulas
+from vecpg.kernel_cache import KernelCache
 
 Floats = Annotated[NDArray[np.float32], types.float32[::1]]
 Floats2D = Annotated[NDArray[np.float32], types.float32[:, ::1]]
@@ -60,14 +55,11 @@ def inlined(function: Function) -> Function:
 
 def compile_cached(function: Function, signature: Any, **options: Any) -> Function:
     """Compile one of vecpg's own functions now, through vecpg's cache."""
-    # Numba reads its cache folder from a global, which other users of Numba share.
-    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
-    try:
-        with event.install_listener("numba:compile", _NOTICE):
-            compiler = numba.njit(signature, cache=True, nogil=True, **_OPTIONS | options)
-            return cast(Function, compiler(function))
-    finally:
-        numba.config.CACHE_DIR = users_folder
+    dispatcher = numba.njit(nogil=True, **_OPTIONS | options)(function)
+    dispatcher._cache = KernelCache(function)
+    dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    return cast(Function, dispatcher)
 
 
 def unchecked(compiled: Function) -> Function:
@@ -105,31 +97,3 @@ def _clip(x: Any, low: Any, high: Any) -> Any:
         return formulas.where(x > high, high, x)
 
     return clip
-
-
-class _CompilationNotice(event.Listener):
-    def __init__(self) -> None:
-        self.given = False
-
-    def on_start(self, _: event.Event) -> None:
-        if not self.given:
-            self.given = True
-            print("Compiling kernels, once per installation ...", file=sys.stderr, flush=True)
-
-    def on_end(self, _: event.Event) -> None:
-        pass
-
-
-def _cache_folder() -> str:
-    # Numba checks only a kernel's own file, and would run stale code after an edit to a callee.
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        source = path.read_bytes()
-        if b"vecpg.jit" in source or b"from numba" in source:
-            digest.update(source)
-    base = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("vecpg")
-    return str(Path(base, f"kernels-{digest.hexdigest()[:16]}"))
-
-
-_NOTICE = _CompilationNotice()
-_CACHE_FOLDER = _cache_folder()
