@@ -74,8 +74,8 @@ def print_row(*cells: object) -> None:
 
 def in_parallel(function: Callable[..., Any], tasks: Sequence[tuple[Any, ...]]) -> list[Any]:
     """`function(*task)` for each task, on all cores."""
-    with closing(Processes(min(usable_cores(), len(tasks)))) as processes:
-        return processes.map(function, tasks, lambda: None)
+    with closing(Processes(min(usable_cores(), len(tasks)), function, fork=False)) as processes:
+        return list(processes.map(tasks))
 
 
 @contextmanager

@@ -1,4 +1,5 @@
 import signal
+import threading
 
 import pytest
 import torch
@@ -19,6 +20,18 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _without_earlier_threads(monkeypatch):
+    """A thread that another test left behind would keep this one's envs from forking."""
+    earlier, every_thread = (
+        set(threading.enumerate()) - {threading.main_thread()},
+        threading.enumerate,
+    )
+    monkeypatch.setattr(
+        threading, "enumerate", lambda: [t for t in every_thread() if t not in earlier]
+    )
 
 
 def pytest_runtest_setup(item):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from hypothesis import settings
 
 import vecpg
 
@@ -13,10 +14,24 @@ ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT 
 MODES = ["same-step", "next-step", "disabled"]
 ALGOS = ["reinforce", "a2c", "ppo"]
 ENGINES = ["compiled", "torch"]
+QUIET = {"quiet": True, "eval_episodes": 0, "curves": False}
+
+
+def examples(count):
+    """Hypothesis settings. VECPG_TEST_EFFORT=100 tries a hundred times as many examples."""
+    return settings(max_examples=count * int(os.environ.get("VECPG_TEST_EFFORT", 1)))
+
+
+def train(env, **options):
+    return vecpg.train(env, **QUIET | options)
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*") if path.is_file()}
 
 
 def trainer(env, **options):
-    return vecpg.Trainer(env, **{"quiet": True, "eval_episodes": 0, "curves": False} | options)
+    return vecpg.Trainer(env, **QUIET | options)
 
 
 def trained(env, **options):

@@ -166,7 +166,7 @@ def test_a_damaged_or_newer_checkpoint_changes_nothing():
     file = RUN / "checkpoint.npz"
     whole = file.read_bytes()
     with np.load(file) as archive:
-        newer = str(archive["description"]).replace('"format_version": 1', '"format_version": 9')
+        newer = str(archive["description"]).replace('"format_version": 2', '"format_version": 9')
         np.savez("newer.npz", **dict(archive) | {"description": newer})
     flipped = whole[:9000] + bytes([whole[9000] ^ 1]) + whole[9001:]
     cases = [(whole[:999], "damaged"), (flipped, "damaged"), (b"", "damaged"), (None, "is missing")]

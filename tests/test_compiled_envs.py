@@ -120,8 +120,8 @@ def test_a_twin_stands_in_only_for_the_unmodified_env(monkeypatch):
 
 def test_the_final_evaluation_runs_on_gymnasiums_env(monkeypatch):
     run = trainer("CartPole-v1", total_timesteps=100, eval_episodes=2)
-    monkeypatch.setattr(CartPoleEnv, "step", lambda self, _: (np.zeros(4), -3.0, True, False, {}))
-    list(run)
+    for _ in run:  # the only report
+        monkeypatch.setattr(CartPoleEnv, "step", lambda *_: (np.zeros(4), -3.0, True, False, {}))
     assert (run.summary["vectorization"], run.summary["eval_return"]) == ("compiled", -3)
 
 

@@ -29,7 +29,7 @@ def test_flags_override_the_file(encoding, newline):
         (b"gamma = ", "not valid TOML.*(line 1|end of document)"),
         (b'run_dir = "C:\\Users\\me"', "single quotes"),
         (b"num_envs = 2\nnum-envs = 3", "set twice"),
-        (b"format_version = 2", "Upgrade"),
+        (b"format_version = 3", "Upgrade"),
         (TEXT.encode("utf-16"), "not UTF-8"),
         (TEXT.encode("cp1252"), "not UTF-8"),
     ],

@@ -182,7 +182,7 @@ def test_without_a_baseline_the_weights_are_the_returns():
 @pytest.mark.parametrize("features", [2, 11])
 def test_running_moments_equal_those_of_all_the_data(features):
     data = np.random.default_rng(0).normal(1e4, 0.1, (100, features)).astype(np.float32)
-    moments = RunningMoments(np.zeros((3, features)), np.zeros((3, features), "f"), np.inf, 10.0)
+    moments = RunningMoments(np.zeros((3, features)), np.zeros((3, features), "f"), np.inf)
     for rows in np.split(np.arange(0, 100, 2, dtype=np.int32), [1, 20]):
         moments.merge(data, rows)
     used = data[::2].astype(float)

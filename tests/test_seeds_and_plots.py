@@ -50,8 +50,7 @@ def test_bad_input_that_only_a_seed_finds_leaves_no_folder(capsys):
 
 def test_seeds_see_what_this_process_changed(monkeypatch):
     monkeypatch.setattr(toy_envs, "PAY", 5.0)
-    with pytest.warns(UserWarning, match="toy_envs.PAY"):
-        vecpg.train(toy_envs.Paying, num_seeds=2, total_timesteps=10, run_dir="run", quiet=True)
+    vecpg.train(toy_envs.Paying, num_seeds=2, total_timesteps=10, run_dir="run", quiet=True)
     assert read_summary(Path("run"))["eval_returns"] == [5, 5]
 
 

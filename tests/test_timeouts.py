@@ -14,7 +14,7 @@ from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 from helpers import MODES, freeze_probe_critic, probe_rollouts, trained, trainer
-from toy_envs import Counter, probe
+from toy_envs import Counter, Endless, probe
 
 import vecpg
 
@@ -277,7 +277,15 @@ def test_infos_as_a_list():
     np.testing.assert_allclose(probe_rollouts(DictInfoToList(envs)), EPISODE * 2, rtol=1e-6)
 
 
-def test_an_async_env_that_the_user_made_is_suspected_of_overwriting():
+def test_an_async_env_that_the_user_made_is_refused_if_it_overwrites():
     envs = AsyncVectorEnv([partial(probe, in_place=True)], autoreset_mode=AutoresetMode.SAME_STEP)
-    with closing(envs), pytest.warns(UserWarning, match="in place"):
+    with closing(envs), pytest.raises(vecpg.EnvError, match="in place"):
         probe_rollouts(envs)
+
+
+def test_an_async_env_whose_episodes_end_where_they_start_is_not():
+    def make():
+        return gym.wrappers.TimeLimit(Endless(), 3)
+
+    with closing(AsyncVectorEnv([make], autoreset_mode=AutoresetMode.SAME_STEP)) as envs:
+        assert trained(envs, total_timesteps=30).report.episodic_return == 3

@@ -1,20 +1,18 @@
-import itertools
 import os
 import sys
-import threading
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
-import toy_envs
-from gymnasium.envs.classic_control import AcrobotEnv
 from helpers import ENVIRONMENT, python, trained, trainer, weights
 from toy_envs import probe
 
 import vecpg
+from vecpg.rollout import forking
 
+NO_FORK = "import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()"
 OWN_ENV = """
 import gymnasium as gym, numpy as np, vecpg
 
@@ -72,7 +70,8 @@ def test_call_and_set_attr_reach_the_envs_in_the_workers():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_workers_load_no_torch_and_map_nothing_from_dev_shm():
+def test_new_interpreters_load_no_torch_and_map_nothing_from_dev_shm(monkeypatch):
+    monkeypatch.setattr(forking, "fork_obstacle", lambda: "CUDA is in use")
     with trainer(probe, num_workers=1) as run:
         run.collector.collect()
         maps = Path(f"/proc/{run.envs.call('process_id')[0]}/maps").read_text()
@@ -80,8 +79,9 @@ def test_workers_load_no_torch_and_map_nothing_from_dev_shm():
     assert "libtorch" not in maps and "/dev/shm" not in maps
 
 
-def test_a_script_needs_no_main_guard():
-    Path("script.py").write_text(OWN_ENV)
+@pytest.mark.parametrize("start", ["", NO_FORK], ids=["fork", "no fork"])
+def test_a_script_needs_no_main_guard(start):
+    Path("script.py").write_text(start + OWN_ENV)
     result = python("script.py")
     assert (result.stdout, result.stderr) == ("7.0\n7.0\n", "")
 
@@ -116,26 +116,11 @@ def test_auto_takes_the_fastest_valid_path():
     assert chosen("FrozenLake-v1", total_timesteps=1000) == "sync"
 
 
-def test_auto_keeps_envs_that_cannot_leave_this_process():
-    lock, parent = threading.Lock(), os.getpid()
-    assert chosen(lambda: lock and probe()) == "sync"
-    assert chosen(lambda: probe() if os.getpid() == parent else 1 / 0) == "sync"
-
-
 def test_closed_workers_say_so():
     with trainer(probe, num_workers=1) as run:
         envs = run.envs
     with pytest.raises(vecpg.InputError, match="closed"):
         envs.call("process_id")
-
-
-def test_auto_keeps_envs_that_would_differ_in_a_worker(monkeypatch):
-    assert chosen(toy_envs.Paying) == "workers"
-    rewards = itertools.count()
-    assert chosen(lambda: probe(reward=next(rewards))) == "sync"
-    monkeypatch.setattr(toy_envs, "PAY", 5.0)
-    monkeypatch.setattr(AcrobotEnv, "LINK_MASS_1", 9.0)
-    assert chosen(toy_envs.Paying) == chosen(lambda: gym.make("Acrobot-v1")) == "sync"
 
 
 def test_one_core_needs_no_process():

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from vecpg.trainer import Trainer
     from vecpg.training import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "Collector",
     "CompiledEnv",

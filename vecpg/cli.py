@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import vecpg
-from vecpg.config import OPTIONS, checked_options, flag, suggestion
+from vecpg.config import NOT_FLAGS, OPTIONS, checked_options, flag, suggestion
 from vecpg.defaults import ALGORITHM_DEFAULTS, resolve
 from vecpg.errors import InputError, Terminated, VecpgError, stop
 from vecpg.layers import layered
 from vecpg.machine import GC_THRESHOLD
 from vecpg.option_kinds import SWITCH, literal
+from vecpg.rollout import forking
 from vecpg.runs.folder import seed_folders, stored_policy
 
 # What `vecpg eval` can change, with its other spelling and its help.
@@ -46,6 +47,7 @@ def console(arguments: Sequence[str] | None = None) -> NoReturn:
     """`main` as a whole process."""
     gc.set_threshold(GC_THRESHOLD)
     signal.signal(signal.SIGTERM, stop)  # so that the policy is saved
+    forking.is_command = True
     code = main(arguments)
     gc.freeze()  # nothing is gained by a last collection
     sys.exit(code)
@@ -177,7 +179,7 @@ def _add_training_options(parser: argparse.ArgumentParser, left_out: Sequence[st
     for name, option in OPTIONS.items():
         if (title := option.metadata["group"]) not in groups:
             groups[title] = parser.add_argument_group(title)
-        if name not in left_out:
+        if name not in (*left_out, *NOT_FLAGS):
             _add_option(groups[title], name, None, _help(name))
 
 

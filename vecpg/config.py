@@ -27,6 +27,7 @@ TRUNCATIONS = ("bootstrap", "finite-horizon", "terminal", "last-value")
 AUTORESETS = ("same-step", "next-step", "disabled")
 MOST_ENVS = 1 << 20
 NOT_STORED = {"run_dir", "resume", "config", "quiet", "curves"}  # they concern one command
+NOT_FLAGS = {"auto_sampling"}  # vecpg records them in a run's config.toml
 
 _STEPS = whole(1, 10**9)
 _RATE = number(0, 10, above=True)
@@ -77,6 +78,9 @@ class Config:
         "env", None, whole(0, 256),
         "worker processes (default: one per core); more help when an env's steps mostly wait, "
         "and 0 runs a worker's loop in this process")
+    auto_sampling: bool = _option(
+        "env", False, SWITCH,
+        "whether auto chose the three options above, so that it may overrule them")
 
     algo: str = _option(
         "algorithm", "reinforce", one_of(*ALGORITHMS), "the algorithm")
@@ -212,6 +216,10 @@ class Config:
         "evaluation", None, _ID, "a separate env to evaluate on (default: the one in training)")
     eval_env_kwargs: dict[str, Any] = _option(
         "evaluation", {}, KEYWORDS, "constructor arguments that differ in evaluation")
+    eval_wrappers: tuple[Any, ...] | None = _option(
+        "evaluation", None, several(WRAPPER, 64),
+        "wrappers in evaluation, in place of --wrappers; give the flag alone for none (default: as "
+        "in training)")
     eval_max_episode_steps: int | None = _option(
         "evaluation", None, _STEPS, "the time limit in evaluation (default: as in training)")
 
@@ -279,5 +287,5 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def suggestion(name: str) -> str:
-    nearest = difflib.get_close_matches(name, OPTIONS, n=1)
+    nearest = difflib.get_close_matches(name, sorted(OPTIONS.keys() - NOT_FLAGS), n=1)
     return f"; did you mean {flag(nearest[0])} ({nearest[0]} in Python)?" if nearest else ""

@@ -10,10 +10,13 @@ from numpy.typing import NDArray
 
 from vecpg.config import checked, checked_options
 from vecpg.envs.autoreset import adapt
+from vecpg.envs.checks import Misfit
 from vecpg.envs.foreign import OlderApi, is_batched
+from vecpg.envs.global_generators import GlobalStreams
 from vecpg.envs.group import EnvGroup
 from vecpg.envs.infos import Tally
-from vecpg.envs.interface import Description, Envs, env_seed
+from vecpg.envs.interface import OUTSIDE_EPISODES, Description, Envs, env_seed
+from vecpg.envs.recorded_score import with_recorded_score
 from vecpg.envs.source import EnvSource, require_reachable
 from vecpg.envs.vector import build_native
 from vecpg.errors import InputError, blocked, not_finite
@@ -64,11 +67,12 @@ def evaluate(
     autoreset: str | None = None,
     timeout_key: str | None = None,
 ) -> Evaluation:
-    """Play `episodes` episodes on an id, an env function, an env or a vector env.
+    """Play `episodes` episodes on an id, one or several env functions, an env or a vector env.
 
     Actions are the most likely ones, or with `sample` drawn as in training. Episode i is seeded by
     `seed` and i, apart from every seed that training uses. Up to `num_envs` envs are made; with
-    `native`, as the id's own vector env. An env that is passed in stays open.
+    `native`, as the id's own vector env. An env that is passed in stays open. Where the env
+    records its episodes under other wrappers, the returns are those that it records.
     """
     episodes, seed = checked("eval_episodes", episodes), checked("seed", seed)
     own = {"autoreset": autoreset, "wrappers": wrappers, "timeout_key": timeout_key}
@@ -80,9 +84,12 @@ def evaluate(
     if not (is_made(env) or isinstance(env, EnvSource)):
         kwargs = checked("env_kwargs", env_kwargs or {})
         env = EnvSource.of(env, kwargs, max_episode_steps, wrappers, timeout_key)
-    limit = env.max_episode_steps if isinstance(env, EnvSource) else max_episode_steps
-    count = envs_at_once(episodes, checked("num_envs", num_envs))
-    with opened(env, count, native, autoreset, timeout_key) as envs:
+    limit = max_episode_steps
+    if isinstance(env, EnvSource):
+        env = env.evaluating(seed, bool(policy.observation_codec.mask_size))
+        limit = env.max_episode_steps
+    count = envs_at_once(env, episodes, checked("num_envs", num_envs))
+    with opened(env, count, native, autoreset, timeout_key, policy) as envs:
         return play(policy, envs, episodes, seed, limit, sample)
 
 
@@ -92,22 +99,31 @@ def is_made(env: Any) -> bool:
 
 @contextmanager
 def opened(
-    env: Any, count: int, native: bool, autoreset: str | None, timeout_key: str | None
+    env: Any,
+    count: int,
+    native: bool,
+    autoreset: str | None,
+    timeout_key: str | None,
+    policy: Policy,
 ) -> Iterator[Envs]:
     """From an `EnvSource`, `count` envs. An env that is already made is not closed afterwards."""
+    reads_masks = bool(policy.observation_codec.mask_size)
     if is_batched(env):
-        yield adapt(env, autoreset, None, timeout_key)
+        with closing(adapt(env, autoreset, None, timeout_key, reads_masks)) as adapter:
+            yield adapter
     elif not isinstance(env, EnvSource):
-        yield EnvGroup(lambda _: OlderApi(env, timeout_key), range(1))
+        yield EnvGroup([with_recorded_score(OlderApi(env, timeout_key))], reads_masks)
     elif native or env.prefers_native:
         with closing(build_native(env, count, autoreset)) as adapter:
             yield adapter
     else:
-        with closing(EnvGroup(env.make, range(count))) as group:
+        with closing(EnvGroup.made(env, range(count))) as group:
             yield group
 
 
-def envs_at_once(episodes: int, most: int) -> int:
+def envs_at_once(env: Any, episodes: int, most: int) -> int:
+    if isinstance(env, EnvSource) and env.size:  # they may all differ, so each one counts
+        return min(env.size, episodes)
     rounds = -(-episodes // min(most, MOST_ENVS_AT_ONCE))
     return -(-episodes // rounds)
 
@@ -131,9 +147,10 @@ def play(
     limit = limit or envs.description.time_limit or policy.time_limit
     player, rounds = _Player(policy, envs, limit or STEP_CAP), []
     player.rng = np.random.default_rng([seed, 3]) if sample else None
-    with torch_threads(1):
+    first_seed = env_seed(seed, evaluation=True)
+    with torch_threads(1), GlobalStreams(first_seed + OUTSIDE_EPISODES).installed():
         for done in range(0, episodes, envs.num_envs):
-            rounds.append(player.round(episodes - done, env_seed(seed, evaluation=True) + done))
+            rounds.append(player.round(episodes - done, first_seed + done))
     returns, lengths, stopped = (
         np.concatenate(part)[:episodes] for part in zip(*rounds, strict=True)
     )
@@ -158,13 +175,17 @@ class _Player:
         returns, lengths = np.zeros(envs.num_envs), np.zeros(envs.num_envs, np.int64)
         running = playing = np.arange(envs.num_envs) < wanted
         rows = np.zeros((envs.num_envs, codec.size), np.float32)
-        observations, masks, _ = envs.reset(seed)
+        (observations, masks, _), origin = envs.reset(seed), self._policy.origin
         while playing.any():
-            codec.write(observations, rows, 0, codec.actor_parts)
+            try:
+                codec.write(observations, rows, origin, codec.actor_parts)
+                allowed = self._allowed(masks, playing)
+            except Misfit as misfit:
+                raise misfit.blaming_from(0) from None
             codec.write_time(self._limit - lengths, rows)
             if not (finite := codec.are_finite(rows)).all():
                 raise not_finite(int(finite.argmin()), "an observation")
-            actions = self._policy.act_on_rows(rows, self._allowed(masks, playing), self.rng)
+            actions = self._policy.act_on_rows(rows, allowed, self.rng)
             observations, masks, rewards, valid, endings = envs.step(actions, playing)
             returns += rewards
             lengths += playing if valid is None else valid

@@ -1,19 +1,16 @@
 """A run's evaluations: the periodic ones, and the last."""
 
-import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-import numpy as np
-import torch
-
 from vecpg.envs.autoreset import stated_mode
-from vecpg.envs.source import EnvSource, require_reachable
-from vecpg.errors import InputError
+from vecpg.envs.interface import Envs
+from vecpg.envs.source import ONE_PER_PROCESS, EnvSource, require_reachable
+from vecpg.errors import EnvError, InputError
 from vecpg.evaluation import Evaluation, envs_at_once, is_made, opened, play, require_fit
 from vecpg.preparation import Setup
-from vecpg.rollout.pool import WorkerPool
+from vecpg.rollout.placement import named_workers, place
 
 # The best policy is picked on other episodes than those that the run finally reports.
 _PERIODIC_SEEDS = 1 << 32
@@ -23,81 +20,115 @@ class Evaluator:
     def __init__(self, setup: Setup, env: Any, eval_env: Any) -> None:
         self._setup, self._config, config = setup, setup.config, setup.config
         self._seed = config.seed if config.eval_seed is None else config.eval_seed
-        self._count = envs_at_once(config.eval_episodes or 1, config.num_envs)
         self._is_separate = eval_env is not None or bool(config.eval_env_id)
-        self._stack, self._envs = ExitStack(), None
+        self._stack = ExitStack()
+        self._envs: Envs | None = None
         self._source: Any = eval_env if self._is_separate else env
         if is_made(self._source):
             self._limit = config.eval_max_episode_steps
             self._check_made(eval_env is env or not self._is_separate)
         else:
-            self._source = EnvSource.for_evaluation(env, config, eval_env)
-            self._limit = self._source.max_episode_steps
-        # Find out now, and not after training, whether the evaluation's options can work.
-        has_own_limit = config.eval_max_episode_steps and callable(
-            getattr(self._source, "maker", 0)
-        )
-        if self._is_separate or config.eval_env_kwargs or has_own_limit:
-            with _own_randomness(), self._opened(1) as envs:
-                require_fit(setup.policy, envs.description, config.eval_max_episode_steps)
+            masked = bool(setup.policy.observation_codec.mask_size)
+            source = EnvSource.for_evaluation(env, config, eval_env)
+            self._source, self._limit = (
+                source.evaluating(self._seed, masked),
+                source.max_episode_steps,
+            )
+        self._count = envs_at_once(self._source, config.eval_episodes or 1, config.num_envs)
+        self._check_early()
 
     def in_passing(self) -> Evaluation:
         """On envs of its own, which stay open for the next time. All ranks get the result."""
-
-        def evaluate() -> Evaluation:
-            with _own_randomness():
-                self._envs = self._envs or self._stack.enter_context(self._opened(self._count))
-                return self._play(self._envs, self._seed + _PERIODIC_SEEDS)
-
-        evaluation: Evaluation = self._setup.team.led(evaluate)
+        seed = self._seed + _PERIODIC_SEEDS
+        evaluation: Evaluation = self._setup.team.led(lambda: self._play(self._kept_open(), seed))
         return evaluation
 
     def at_end(self) -> Evaluation:
         training, source = self._setup.envs, self._source
         self.close()
-        if source is self._setup.source:
-            return self._play(training, self._seed)
-        if isinstance(training, WorkerPool) and not (self._is_separate or source.prefers_native):
-            training.host(source, self._count)
-            return self._play(training, self._seed)
-        self._setup.close_envs()
-        with self._opened(self._count) as envs:
-            return self._play(envs, self._seed)
+        if source is training.source:
+            return self._play(training.current, self._seed)
+        workers, were_copies = training.choices["num_workers"], training.are_copies
+        training.close()
+        envs: Any
+        if not workers or self._is_separate or source.prefers_native or self._count == 1:
+            envs = self._opened(self._count)
+        elif were_copies:
+            envs = closing(place(source, self._count, min(workers, self._count), False).envs)
+        else:
+            envs = closing(self._in_workers(self._count))
+        with envs as open_envs:
+            return self._play(open_envs, self._seed)
 
     def close(self) -> None:
         self._envs = None
         self._stack.close()
 
+    def _check_early(self) -> None:
+        """Find out now, and not after training, whether the evaluation's options can work."""
+        config = self._config
+        is_from_function = not (is_made(self._source) or config.env_id)
+        differs = self._is_separate or config.eval_env_kwargs or config.eval_wrappers is not None
+        with ExitStack() as stack:
+            try:
+                if config.eval_every and not self._setup.team.rank:
+                    envs = self._kept_open()
+                elif differs or (config.eval_max_episode_steps and is_from_function):
+                    envs = stack.enter_context(self._opened(1))
+                else:
+                    return
+            except EnvError as error:
+                hint = f"\n\n{ONE_PER_PROCESS}" * (ONE_PER_PROCESS not in str(error))
+                raise EnvError(f"for evaluation, {error}{hint}") from error.__cause__
+            require_fit(self._setup.policy, envs.description, config.eval_max_episode_steps)
+
     def _check_made(self, is_in_training: bool) -> None:
-        if self._config.eval_env_kwargs:
-            raise InputError("--eval-env-kwargs cannot change an env that is already made")
+        for name in ("eval_env_kwargs", "eval_wrappers"):
+            if getattr(self._config, name):
+                raise InputError(
+                    f"--{name.replace('_', '-')} cannot change an env that is already made"
+                )
         if is_in_training:
-            require_reachable(self._limit, self._setup.envs.description.time_limit)
+            require_reachable(self._limit, self._setup.envs.current.description.time_limit)
             if self._config.eval_every:
                 raise InputError(
                     "evaluating on the vector env that is in training would cut its episodes "
                     "short. For eval_every and target_return, pass a separate eval_env=."
                 )
 
-    def _opened(self, count: int) -> Any:
-        config = self._config
+    def _kept_open(self) -> Any:
+        self._envs = self._envs or self._stack.enter_context(self._opened(self._count))
+        return self._envs
+
+    @contextmanager
+    def _opened(self, count: int) -> Iterator[Envs]:
+        config, source = self._config, self._source
+        if self._is_one_per_process and not (is_made(source) or source.prefers_native):
+            with closing(self._in_workers(count)) as workers:
+                yield workers
+            return
         native = config.vectorization == "native" and not self._is_separate
+        native = native and not getattr(source, "wrappers", ())
         declared = config.autoreset if native else None
-        if is_made(self._source):
-            declared = stated_mode(self._source) or config.autoreset
-        return opened(self._source, count, native, declared, config.timeout_key)
+        if is_made(source):
+            declared = stated_mode(source) or config.autoreset
+        with opened(
+            source, count, native, declared, config.timeout_key, self._setup.policy
+        ) as envs:
+            yield envs
+
+    @property
+    def _is_one_per_process(self) -> bool:
+        """Whether the user gave each env in training a process, as some simulators need."""
+        config = self._config
+        has_own_worker = not config.auto_sampling and config.num_workers == config.num_envs
+        return has_own_worker or (
+            config.vectorization == "async" and not is_made(self._setup.envs.source)
+        )
+
+    def _in_workers(self, count: int) -> Any:
+        workers = count if self._is_one_per_process else min(self._config.num_workers or 1, count)
+        return named_workers(self._source, count, workers)
 
     def _play(self, envs: Any, seed: int) -> Evaluation:
         return play(self._setup.policy, envs, self._config.eval_episodes, seed, self._limit)
-
-
-@contextmanager
-def _own_randomness() -> Iterator[None]:
-    """Envs that draw from the global generators must not shift what training's envs draw."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

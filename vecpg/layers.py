@@ -19,11 +19,11 @@ DEFAULT_ENV = "CartPole-v1"
 Options = dict[str, Any]
 
 _OF_THE_ENV = {"env_id", "env_kwargs", "max_episode_steps", "wrappers", "timeout_key"}
-_OF_THE_SAMPLING = {"vectorization", "num_workers", "autoreset"}
+_OF_THE_SAMPLING = {"vectorization", "num_workers", "autoreset", "auto_sampling"}
 _FREE_ON_RESUME = {
     *(name for name, own in OPTIONS.items() if own.metadata["group"] in ("run", "evaluation")),
     *("total_timesteps", "learning_rate", "critic_learning_rate", "engine", "device"),
-    *("cuda_graphs", "num_envs", *_OF_THE_SAMPLING),
+    *("cuda_graphs", "num_envs", "action_masks", *_OF_THE_SAMPLING),
 } - {"seed", "num_seeds", "init_from"}
 
 
@@ -36,6 +36,8 @@ def layered(env: Any, options: Options) -> tuple[Options, Team]:
     if env is not None and "env_id" in given:
         raise InputError("pass an env or an env_id, not both")
     given |= {"env_id": env} if isinstance(env, str) else {}
+    if isinstance(env, list | tuple) and env and given.setdefault("num_envs", len(env)) != len(env):
+        raise InputError(f"the list has {len(env)} envs, so leave out num_envs={given['num_envs']}")
     team = join(given.get("rank_timeout", Config.rank_timeout))
     is_own = not isinstance(env, str | None)
     if "config" in given:
@@ -60,7 +62,7 @@ def _over(stored: Options, given: Options, env: Any) -> Options:
     dropped = set() if isinstance(env, str | None) else {"env_id"}
     changed |= dropped
     if hasattr(env, "step") and not callable(env):  # a vector env that is already made
-        dropped |= {"num_envs", "vectorization", "num_workers"}
+        dropped |= {"num_envs", "vectorization", "num_workers", "auto_sampling"}
         dropped |= {"autoreset"} if "autoreset_mode" in getattr(env, "metadata", {}) else set()
     if given.get("eval_episodes") == 0:
         dropped |= {"eval_every", "target_return"}
@@ -68,6 +70,8 @@ def _over(stored: Options, given: Options, env: Any) -> Options:
         dropped |= {name for name in stored if given["algo"] not in OPTIONS[name].metadata["algos"]}
     if "whole_episodes" in changed:
         dropped.add("num_steps")
+    if given.keys() & {"vectorization", "num_workers"} and "auto_sampling" not in given:
+        dropped.add("auto_sampling")
     if changed & {"vectorization", "num_workers"}:
         dropped |= _OF_THE_SAMPLING
     # What `auto` chose for one job may not be valid for the changed one.
@@ -137,7 +141,8 @@ def _starting_point(path: Path) -> tuple[Options, Options]:
         raise InputError(f"--init-from needs a run's folder or a policy file; there is no {file}")
     with damage_in(file):
         settings = read_archive(file).description["settings"]
+    with damage_in(file, including_input_errors=True):
         network = checked_options({name: settings.get(name) for name in POLICY_OPTIONS})
     stored = read_options(file.parent, True) if (file.parent / CONFIG_FILE).is_file() else {}
-    names = *_OF_THE_ENV, "algo", "truncation", "norm_obs", "action_masks", "gamma"
+    names = *_OF_THE_ENV, "algo", "truncation", "action_masks", "gamma"
     return network, {name: stored[name] for name in names if name in stored}

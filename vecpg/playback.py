@@ -32,7 +32,7 @@ def play_back(folder: Path, given: dict[str, Any], playback: Playback) -> str:
     run = _config(folder, {"eval_episodes": 1} | given if is_watched else given)
     policy, source = load(stored_policy(folder, playback.best)), EnvSource.for_evaluation(None, run)
     seed = run.seed if "seed" in given or run.eval_seed is None else run.eval_seed
-    native = run.vectorization == "native" and not run.eval_env_id
+    native = run.vectorization == "native" and not (run.eval_env_id or source.wrappers)
     with ExitStack() as stack:
         evaluation = evaluate(
             policy,
@@ -57,11 +57,14 @@ def _config(folder: Path, given: dict[str, Any]) -> Config:
     own_id = stored.get("eval_env_id") or stored.get("env_id")
     if given.get("env_id", own_id) != own_id:  # another env does not take this one's arguments
         dropped = ("eval_env_id", "vectorization", *(_OF_THE_ENV if own_id else dropped))
+    dropped += ("eval_wrappers",) * ("wrappers" in given)
     stored = {name: value for name, value in stored.items() if name not in dropped}
     extra = stored.get("eval_env_kwargs", {}) | given.get("eval_env_kwargs", {})
     if stored.get("eval_env_id"):
         extra = given.get("env_kwargs", {}) | extra
     options = stored | given | {"eval_env_kwargs": extra}
+    if "eval_wrappers" in options:  # those of training are not needed
+        options.pop("wrappers", None)
     require_stored(options)
     if not (own_id or "env_id" in given):
         raise InputError(

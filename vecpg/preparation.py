@@ -1,24 +1,25 @@
 """Everything that is settled before a run's first step, so that bad input fails early."""
 
-import math
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import numpy as np
 from gymnasium.spaces import Dict
 
 from vecpg.config import LEARNER_OPTIONS, POLICY_OPTIONS, Config, flag
 from vecpg.defaults import preset_for, resolve
 from vecpg.devices import Traits, best_device, checked_device, gpu_count, traits_of
 from vecpg.envs.actions import ActionCodec
+from vecpg.envs.checks import Misfit
 from vecpg.envs.foreign import base_of, is_batched
+from vecpg.envs.global_generators import GlobalStreams
 from vecpg.envs.infos import MASK_KEY
-from vecpg.envs.interface import Description, env_seed
+from vecpg.envs.interface import MAKING, OUTSIDE_EPISODES, Description, Start, env_seed
 from vecpg.envs.observations import ObservationCodec
 from vecpg.envs.source import EnvSource
 from vecpg.errors import InputError
@@ -26,6 +27,7 @@ from vecpg.files import read_archive
 from vecpg.layers import layered
 from vecpg.learning.learner import Learner
 from vecpg.machine import require_memory
+from vecpg.policy.model import least_weights
 from vecpg.policy.policy import Policy
 from vecpg.policy.storage import packed, policy_file, restore
 from vecpg.ranks import local_rank
@@ -33,17 +35,26 @@ from vecpg.rollout.buffer import RolloutBuffer, require_room
 from vecpg.rollout.collector import Collector
 from vecpg.rollout.pool import WorkerPool
 from vecpg.runs.folder import CHECKPOINT_FILE, require_unused, seed_folders
-from vecpg.sampling import kind_of, open_envs
+from vecpg.sampling import kind_of
+from vecpg.training_envs import TrainingEnvs
 
-_BYTES_PER_WEIGHT = 48  # in two networks: the weight, its gradient, Adam's moments and copies
+_BYTES_PER_WEIGHT = 24  # the weight, its gradient, Adam's moments and copies
+# Whole episodes with a longer time limit are collected in pieces, for as long as they last.
+_LONGEST_IN_ONE_PIECE, _STEPS_PER_PIECE = 1024, 256
 
 
 class Setup:
     """A run's envs, config, policy and learner. `notes` says what was found or chosen, and why."""
 
     def __init__(
-        self, env: Any, options: dict[str, Any], modules: dict[str, Any], extra_loss: Any
+        self,
+        env: Any,
+        options: dict[str, Any],
+        modules: dict[str, Any],
+        extra_loss: Any,
+        in_loop: bool,
     ) -> None:
+        """`in_loop`: whether the caller's code runs between reports."""
         given, self.team = layered(env, options)
         if "num_seeds" in given:
             raise InputError("a Trainer trains one seed; pass num_seeds to vecpg.train")
@@ -54,7 +65,8 @@ class Setup:
         gpus = min(self.team.gathered(gpu_count() // local_rank()[1]))  # for each rank
         if gpus and self.team.size > 1 and given.get("device", "auto") == "auto":
             checked_device("cuda")  # envs that are made on "cuda" then land on this rank's GPU
-        has_own_code = extra_loss or any(own is not None for own in modules.values())
+        has_modules = any(module is not None for module in modules.values())
+        has_own_code = extra_loss or has_modules
         self._traits = Traits(gpus, "your own code" if has_own_code else None)
         config = resolve(self._given, self._traits)
         checked_device(config.device)
@@ -62,55 +74,74 @@ class Setup:
             self.team.led(partial(require_unused, Path(config.run_dir).expanduser()))
         if not config.whole_episodes:
             require_room(config.num_steps, config.num_envs, 2)
-        self.source: Any = env if is_batched(env) else EnvSource.for_training(env, config)
-        self.envs, self.config = open_envs(self.source, config)
-        with ExitStack() as on_error:
-            on_error.callback(self.close_envs)
+        self._goes_on = self._has_checkpoint(config)
+        self._first_seed = env_seed(config.seed, self.team.rank * config.num_envs)
+        self.streams = GlobalStreams(MAKING + self._first_seed - 1)
+        source = env if is_batched(env) else self._source(env, config)
+        with ExitStack() as on_error, self.streams.installed():
+            self.envs = TrainingEnvs(source, config, in_loop, has_modules)
+            on_error.callback(self.envs.close)
+            self.config = replace(config, **self.envs.choices)
             self._fit_to_envs(modules, extra_loss)
             on_error.pop_all()
 
     @property
     def name(self) -> str:
-        if isinstance(self.source, EnvSource):
-            return self.source.name
-        spec = getattr(self.source, "spec", None)
-        return getattr(spec, "id", None) or type(base_of(self.source)).__name__
+        if isinstance(source := self.envs.source, EnvSource):
+            return source.name
+        return getattr(getattr(source, "spec", None), "id", None) or type(base_of(source)).__name__
 
     def new_learner(self, extra_loss: Any) -> Learner:
         own = self.config.in_effect() | {"num_steps": self.config.num_steps}
         options = {name: own[name] for name in own.keys() & LEARNER_OPTIONS}
+        if extra_loss:
+            streams = GlobalStreams(MAKING + self._first_seed - 2)
+            extra_loss = partial(_called_inside, streams, extra_loss)
         return Learner(self.policy, extra_loss=extra_loss, team=self.team, **options)
 
+    def episode_seed(self, steps: int) -> int:
+        """After `steps` steps, new episodes are not a replay of the first ones."""
+        return self.config.seed + (steps << 32)
+
     def new_collector(self, learner: Learner, steps: int) -> Collector:
-        """After `steps` steps, the episodes are not a replay of the first ones."""
-        config = self.config
-        if self.envs is None:
-            self.envs, _ = open_envs(self.source, config)
-        own = {"allocate": self.envs.allocate} if hasattr(self.envs, "allocate") else {}
+        config, envs, seed = self.config, self.envs.current, self.episode_seed(steps)
+        own = {"allocate": envs.allocate} if hasattr(envs, "allocate") else {}
         if self._traits.env_device == (device := checked_device(config.device)):
             own = {"device": device}
-        return Collector(
-            self.envs,
-            learner.actor,
-            RolloutBuffer.for_policy(self.policy, config.num_steps, config.num_envs, **own),
-            seed=config.seed + (steps << 32),
-            whole_episodes=config.whole_episodes,
-            rank=self.team.rank,
-        )
+        self.streams.seed(OUTSIDE_EPISODES + env_seed(seed, self.team.rank * config.num_envs))
+        with self.streams.installed():
+            return Collector(
+                envs,
+                learner.actor,
+                RolloutBuffer.for_policy(self.policy, config.num_steps, config.num_envs, **own),
+                seed=seed,
+                whole_episodes=config.whole_episodes,
+                rank=self.team.rank,
+                longest_episode=self.time_limit,
+            )
 
-    def close_envs(self) -> None:
-        if self.envs is not None:
-            envs, self.envs = self.envs, None
-            envs.close()
+    def _source(self, env: Any, config: Config) -> EnvSource:
+        source = EnvSource.for_training(env, config, self.team.rank)
+        if self.team.rank:
+            source.branch_generators(self.team.rank * config.num_envs)
+        return replace(source, is_for_new_run=not self._goes_on)
+
+    def _peek(self) -> Start | None:
+        """The first reset. Compiled envs have no masks, and need none."""
+        if not hasattr(self.envs.current, "peek"):
+            return None
+        start: Start = self.envs.current.peek(self._first_seed)
+        if reason := self.envs.change_by_envs():
+            self.envs.move_here(reason)
+            start = self.envs.current.peek(self._first_seed)
+        return start
 
     def _fit_to_envs(self, modules: dict[str, Any], extra_loss: Any) -> None:
         """Defaults depend on the spaces, and the device and the engine on the policy."""
-        description, config = self.envs.description, self.config
-        limit = _time_limit(config, description)
-        actions, masks = ActionCodec(description.action_space), None
-        if hasattr(self.envs, "peek"):  # compiled envs have no masks
-            masks = self.envs.peek(env_seed(config.seed, self.team.rank * config.num_envs))
-            masks = masks if config.action_masks else None
+        description, config = self.envs.current.description, self.config
+        self.time_limit = limit = _time_limit(config, description)
+        actions, start = ActionCodec(description.action_space), self._peek()
+        masks = start and start.mask_source
         if not config.actor_keys and (keys := _without_critics_group(description[0])):
             self._given["actor_keys"] = keys
             config = replace(config, actor_keys=keys)
@@ -119,7 +150,11 @@ class Setup:
         config = self._resolved(
             self._traits._replace(images=bool(codec.images), continuous=continuous)
         )
-        _require_room_for_weights(config, codec.features, actions.outputs)
+        roles = [role for role in modules if modules[role] is not None]
+        weights = least_weights(codec, actions.outputs, vars(config), roles)
+        require_memory(
+            weights * _BYTES_PER_WEIGHT, f"a network of {weights:,} weights", "--hidden-sizes"
+        )
         self.policy = Policy(
             description.observation_space,
             description.action_space,
@@ -128,10 +163,14 @@ class Setup:
             **{name: getattr(config, name) for name in POLICY_OPTIONS},
             **modules,
         )
+        if start and config.norm_obs and self.policy.observation_codec.has_wide:
+            _guess_origin(self.policy, start, config.num_envs)
         self._share_weights()
 
         env_device = (
-            None if self._given.get("engine") == "compiled" else getattr(self.envs, "device", None)
+            None
+            if self._given.get("engine") == "compiled"
+            else getattr(self.envs.current, "device", None)
         )
         self._traits = traits_of(self.policy, extra_loss, env_device)._replace(
             gpus=self._traits.gpus
@@ -145,44 +184,68 @@ class Setup:
             self._given["device"], self.notes["device"] = choice
         self.config = config = self._resolved(self._traits)
         if limit and config.whole_episodes:
-            self.config = config = replace(config, num_steps=limit)
+            steps = limit if limit <= _LONGEST_IN_ONE_PIECE else _STEPS_PER_PIECE
+            self.config = config = replace(config, num_steps=steps)
         if config.num_minibatches > (samples := config.num_steps * config.num_envs):
             raise InputError(f"--num-minibatches must be at most the rollout's {samples:,} samples")
 
     def _resolved(self, traits: Traits) -> Config:
-        choices = {
-            name: getattr(self.config, name)
-            for name in ("vectorization", "autoreset", "num_workers")
-        }
-        return resolve(self._given | choices, traits)
+        return resolve(self._given | self.envs.choices, traits)
 
     def _keep_unportable_policy_here(self) -> None:
-        if not (self.policy.own_modules and isinstance(self.envs, WorkerPool)):
+        if not (self.policy.own_modules and isinstance(self.envs.current, WorkerPool)):
             return
         try:
             cloudpickle.dumps(deepcopy(self.policy))
         except Exception as error:
-            if self._given.get("vectorization", "auto") != "auto" or self._given.get("num_workers"):
+            if not self.envs.are_copies:
                 raise InputError(
                     f"your modules cannot be sent to workers ({error}). Use --num-workers 0."
                 ) from error
-            self.close_envs()
-            self.envs, self.config = open_envs(self.source, replace(self.config, num_workers=0))
+            self.envs.move_here("as your modules cannot be copied")
 
     def _share_weights(self) -> None:
         """All ranks start from rank 0's weights, which may be those of `init_from`."""
         config, policy = self.config, self.policy
-        if config.init_from and not self._goes_on():
+        if config.init_from and not self._goes_on:
             seeds = seed_folders(path := Path(config.init_from).expanduser())
             same = [own for own in seeds if own.name == f"seed-{config.seed}"]
             file = policy_file((same or seeds or [path])[0])
-            restore(policy, self.team.led(partial(read_archive, file)), file)
+            restore(policy, self.team.led(partial(read_archive, file)), file, is_same_task=False)
+            self._keep_its_normalisation()
         elif self.team.size > 1:
-            restore(policy, self.team.led(partial(packed, policy)), Path("rank 0's policy"))
+            archive = self.team.led(partial(packed, policy))
+            restore(policy, archive, Path("rank 0's policy"), is_same_task=False)
 
-    def _goes_on(self) -> bool:
-        folder = Path(self.config.run_dir or "").expanduser()
-        return bool(self.config.resume and self.team.led((folder / CHECKPOINT_FILE).exists))
+    def _keep_its_normalisation(self) -> None:
+        """Trained weights suit only the kind of input that they were trained on."""
+        if (normalises := self.policy.normalises_observations) is None:
+            return
+        if self._given.setdefault("norm_obs", normalises) != normalises:
+            raise InputError(
+                f"the policy of --init-from was trained {'with' if normalises else 'without'} "
+                "normalised observations, and its weights need the same. Leave out "
+                f"{'--no-norm-obs' if normalises else '--norm-obs'}."
+            )
+
+    def _has_checkpoint(self, config: Config) -> bool:
+        folder = Path(config.run_dir or "").expanduser()
+        return bool(config.resume and self.team.led((folder / CHECKPOINT_FILE).exists))
+
+
+def _called_inside(streams: GlobalStreams, function: Any, *arguments: Any) -> Any:
+    with streams:
+        return function(*arguments)
+
+
+def _guess_origin(policy: Policy, start: Start, num_envs: int) -> None:
+    codec = policy.observation_codec
+    rows = np.zeros((num_envs, codec.size), np.float32)
+    try:
+        codec.write(start.observations, rows, None)
+    except Misfit as misfit:
+        raise misfit.blaming_from(0) from None
+    policy.observation_normaliser.guess_origin(rows[:, : codec.features], codec.wide)
 
 
 def _without_critics_group(space: Any) -> tuple[str, ...]:
@@ -206,17 +269,6 @@ def _time_limit(config: Config, description: Description) -> int | None:
             f"{option} needs a time limit, and the env has none. Set --max-episode-steps."
         )
     return limit
-
-
-def _require_room_for_weights(config: Config, inputs: int, outputs: int) -> None:
-    shapes = (
-        [inputs, *config.hidden_sizes, outputs],
-        [inputs, *(config.critic_hidden_sizes or ()), 1],
-    )
-    weights = max(sum(map(math.prod, pairwise(sizes))) for sizes in shapes)
-    require_memory(
-        weights * _BYTES_PER_WEIGHT, f"a network of {weights:,} weights", "--hidden-sizes"
-    )
 
 
 def _with_given_envs(envs: Any, given: dict[str, Any]) -> dict[str, Any]:

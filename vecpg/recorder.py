@@ -8,16 +8,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from vecpg.errors import StorageError, VecpgError, diverged
+from vecpg.errors import InputError, StorageError, VecpgError, diverged
 from vecpg.evaluation import Evaluation
-from vecpg.files import damage_in
+from vecpg.files import Archive, are_counts, are_numbers, damage_in, require
 from vecpg.learning.learner import Learner, Losses
+from vecpg.policy.storage import packed, restore
 from vecpg.preparation import Setup
 from vecpg.rollout.collector import Collector
 from vecpg.runs.folder import CHECKPOINT_FILE
-from vecpg.runs.progress import Progress, closing_lines, headline
+from vecpg.runs.progress import Progress, closing_lines, dropped_remark, headline, staying_remark
 from vecpg.runs.report import Report, timeout_figures
-from vecpg.runs.store import Store, restore_checkpoint
+from vecpg.runs.store import Store
 
 _TIMEOUTS_BEFORE_WARNING = 8
 
@@ -27,7 +28,7 @@ class Recorder:
 
     def __init__(self, setup: Setup, learner: Learner) -> None:
         self._name, self._config, self._team = setup.name, setup.config, setup.team
-        self._learner, config = learner, setup.config
+        self._learner, self._setup, config = learner, setup, setup.config
         self._progress = Progress(replace(config, quiet=config.quiet or bool(self._team.rank)))
         self.report, self.steps, self.collect_seconds = Report(), 0, 0.0
         self.evaluation: Evaluation | None = None
@@ -36,19 +37,33 @@ class Recorder:
         self._latest_return: float | None = None  # of a periodic evaluation
         self._store: Store | None = None
         self._collector_state: Any = None
-        self._has_warned = False
+        self._has_warned = self._has_begun = False
+        self._saved_at = time.monotonic()
         try:
             self.path, checkpoint = self._team.led(self._claim)
+            self.is_resumed = checkpoint is not None
             if checkpoint:
                 with damage_in(file := self.path / CHECKPOINT_FILE):
-                    self._restore(restore_checkpoint(learner, checkpoint, file))
+                    self._restore(checkpoint, file)
         except BaseException:
             self.close()
             raise
-        self._progress.say(headline(self._name, config, setup.preset, **setup.notes))
+
+    def introduce(self, dropped: list[str]) -> None:
+        """Print the first line. `dropped` are the caller's changes that the envs no longer have."""
+        setup = self._setup
+        remarks = [staying_remark(setup.envs.reason)] if setup.envs.reason else []
+        remarks += [dropped_remark(dropped)] if dropped else []
+        line = headline(self._name, self._config, setup.preset, **setup.notes, remarks=remarks)
+        self._progress.say(line)
         if self.steps:
             done = ", where it is done already" * self.is_done
             self._progress.say(f"Resuming from step {self.steps:,}{done}")
+
+    def remark_on_new_envs(self, dropped: list[str], reason: str | None = None) -> None:
+        remarks = [staying_remark(reason)] if reason else []
+        for remark in remarks + ([dropped_remark(dropped)] if dropped else []):
+            self._progress.say(f"From step {self.steps:,}, {remark}")
 
     def _claim(self) -> tuple[Path, Any]:
         self._store = Store(self._name, self._config)
@@ -56,21 +71,29 @@ class Recorder:
 
     def follow(self, collector: Collector) -> None:
         self._collector = collector
-        if self._collector_state:
-            collector.restore(self._collector_state, self._team)
+        if self._collector_state is not None:
+            with damage_in(self.path / CHECKPOINT_FILE):
+                collector.restore(self._collector_state, self._team)
         self._collector_state = None
 
     def begin(self) -> None:
         """Nothing in the folder changes before this."""
+        self._has_begun = True
         if self._store:
             self._store.begin(self.report.steps)
         self.start_clock()
-        self.save()
+        if not self.is_resumed:
+            self.save()
 
     def open(self) -> None:
+        """A resumed run begins only here, and not at all if it had ended and is done."""
         self.evaluation = None
         if self._store:
             self._store.reopen()
+        if not self._has_begun:
+            has_ended = self._team.led(lambda: bool(self._store and self._store.earlier_summary))
+            if not (self.is_done and has_ended):
+                self.begin()
         self._progress.open(self.report.steps)
 
     def start_clock(self) -> None:
@@ -149,24 +172,52 @@ class Recorder:
             "collector": self._collector.state(self._team),
         }
         if self._store:
-            self._store.write_checkpoint(self._learner, state)
+            env = self._setup.envs.changes.stored(is_alone=self._team.size == 1)
+            env.description["time_limit"] = self._setup.time_limit
+            self._store.write_checkpoint(self._learner, state, env, self.is_done)
         self._saved_at = time.monotonic()
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        self.report, self._collector_state = Report(**state["report"]), state["collector"]
+    def _restore(self, checkpoint: Archive, file: Path) -> None:
+        (description, arrays), policy = checkpoint, self._learner.policy
+        restore(policy, checkpoint, file, is_same_task=True)
+        limit, state = self._setup.time_limit, description["run"]
+        if (stored_limit := description["env"].get("time_limit", limit)) != limit:
+            raise InputError(
+                f"that run's env has the time limit {stored_limit}, not {limit}, and a resumed run "
+                "keeps it; --init-from starts a new one"
+            )
+        self._learner.restore(Archive(description["learner"], arrays))
+        self._setup.envs.changes.restore(Archive(description["env"], arrays))
+        self.report, self._collector_state = (
+            Report.from_stored(state["report"]),
+            dict(state["collector"]),
+        )
         self.steps, self._seconds, self.collect_seconds, self._latest_return = state["counts"]
+        require(are_counts(self.steps) and self.steps >= self.report.steps, "its count of steps")
+        require(are_numbers(self._seconds, self.collect_seconds, least=0), "the time taken")
+        require(self._latest_return is None or are_numbers(self._latest_return), "its last return")
+        if self._store and policy.normalises_observations is False and self.steps:
+            # --init-from could record true for a policy that never normalised.
+            self._store.config = replace(self._store.config, norm_obs=False)
 
     def save_at_end(self) -> None:
         """A report that needs an evaluation is left for whoever goes on."""
+        if not self._has_begun:
+            return
         if self.steps > self.report.steps and not self.is_evaluation_due:
             self.record()
         self._collector_state = self._collector.state(self._team)
         self.start_clock()
         self.save()
 
-    def save_policy(self) -> None:
-        if self._store and self._is_finite():
-            self._store.write_policy(self._learner.policy)
+    def save_after_fault(self) -> None:
+        """A checkpoint needs all ranks, and the others may not know of the fault."""
+        if not self._is_finite():
+            return
+        if self._team.size == 1:
+            self.save_at_end()
+        elif self._store:
+            self._store.write_policy(packed(self._learner.policy), self.steps)
 
     def evaluated(self, evaluation: Evaluation) -> None:
         self._say_how_it_went()
@@ -179,16 +230,28 @@ class Recorder:
         self._progress.close()
         try:
             yield
+        except VecpgError as error:
+            ending = error
+            raise
         finally:
             if self.evaluation is None:
                 self._say_how_it_went()
             if self._store:
                 # A second failure to write would only hide the first.
                 with suppress(*[StorageError] * isinstance(ending, VecpgError)):
-                    self._store.conclude(self.summary())
-                    self._progress.say(f"Saved to {self._store.folder.shown_path}")
+                    self._conclude(self._store)
+                    if not isinstance(ending, StorageError):
+                        self._progress.say(f"Saved to {self._store.folder.shown_path}")
                 if isinstance(ending, VecpgError):
                     ending.add_note(self._store.resume_note())
+
+    def _conclude(self, store: Store) -> None:
+        """A run that was done already changes only if it has a new evaluation."""
+        if not self._has_begun:
+            if self.evaluation in (None, store.earlier_summary.get("eval_return")):
+                return
+            store.write_config()
+        store.conclude(self.summary())
 
     def summary(self) -> dict[str, Any]:
         report, config = self.report, self._config
@@ -207,7 +270,7 @@ class Recorder:
             "episodes_truncated": report.episodes_truncated,
             "timeouts": timeout_figures(*counts, self._learner.timeouts.overall()),
             "engine": config.engine,
-            "vectorization": config.vectorization,
+            "vectorization": self._setup.envs.choices["vectorization"],
             "device": config.device,
             "ranks": self._team.size,
         }

@@ -1,20 +1,23 @@
 """Choosing how a run's envs are stepped, and opening them that way."""
 
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from vecpg.config import Config, flag
 from vecpg.envs import twins, vector
+from vecpg.envs.asynchronous import FORKS
 from vecpg.envs.autoreset import adapt
-from vecpg.envs.fingerprint import differences
 from vecpg.envs.foreign import base_of
 from vecpg.envs.group import EnvGroup
 from vecpg.envs.observations import image_axes
+from vecpg.envs.shared_state import SharedState
 from vecpg.envs.source import EnvSource
-from vecpg.errors import InputError, VecpgError
+from vecpg.errors import InputError
+from vecpg.rollout.placement import named_workers, place
 from vecpg.rollout.pool import WorkerPool
 
 # Below these, a worker's start or its hand-overs cost more than it saves. Above them even one
@@ -25,26 +28,43 @@ _LEAST_ROLLOUT_FOR_WORKERS = 32
 _LEAST_NATIVE_ENVS_PER_CORE = 8
 
 
-def open_envs(env: Any, config: Config) -> tuple[Any, Config]:
-    """From a source or a vector env: the envs, and the config with each choice about them made."""
+class Opened(NamedTuple):
+    envs: Any
+    config: Config  # with each choice about the envs made
+    reason: str | None = None  # why they stay in this process, though workers would be faster
+    state: SharedState | None = None  # workers or a twin are right as long as this stays as it is
+
+
+def open_envs(env: Any, config: Config, in_loop: bool, has_user_modules: bool) -> Opened:
+    """From a source or a vector env. `in_loop`: the caller's code runs between reports."""
     if not isinstance(env, EnvSource):
-        envs = adapt(env, config.autoreset, None, config.timeout_key)
-        return envs, replace(config, vectorization=kind_of(env), autoreset=envs.mode)
+        envs = adapt(env, config.autoreset, None, config.timeout_key, config.action_masks)
+        return Opened(envs, replace(config, vectorization=kind_of(env), autoreset=envs.mode))
+    config = _with_path(env, config)
+    path, workers = config.vectorization, min(config.num_workers or config.cores, config.num_envs)
+    if path == "workers" and config.engine == "compiled":  # once here, and not in each fork
+        for module in ("vecpg.engines.compiled.actor", "vecpg.rollout.sampler"):
+            import_module(module)
+    if path == "workers" and config.auto_sampling:
+        if workers == 1:  # one worker would only take turns with us
+            return Opened(*_open(env, replace(config, num_workers=0)))
+        placed = place(env, config.num_envs, workers, in_loop, has_user_modules)
+        config = replace(config, num_workers=0 if placed.reason else workers)
+        return Opened(placed.envs, config, placed.reason, placed.state)
+    stands_in = path == "compiled" or (path == "native" and config.auto_sampling)
+    state = env.shared_state() if in_loop and stands_in and twins.has_twin(env) else None
+    return Opened(*_open(env, config), None, state)
+
+
+def _with_path(source: EnvSource, config: Config) -> Config:
+    if config.vectorization == "auto" and config.num_workers is not None:
+        return replace(config, vectorization="workers", auto_sampling=False)
+    is_stale = config.auto_sampling and config.vectorization in ("compiled", "native")
+    if is_stale and twins.is_patched(source):  # since auto chose that path
+        config = replace(config, vectorization="auto", autoreset=None)
     if config.vectorization != "auto":
-        return _open(env, config)
-    config = replace(config, vectorization=_fastest_path(env, config))
-    if config.vectorization != "workers" or config.num_workers is not None:
-        return _open(env, config)
-    if min(config.cores, config.num_envs) == 1:  # one worker would only take turns with us
-        return _open(env, replace(config, num_workers=0))
-    # An error here means that the env needs something that only this process has; or that the env
-    # is at fault, and will say so below.
-    with suppress(VecpgError):
-        pool, resolved = _open(env, config)
-        if not differences(env.fingerprint(), pool.fingerprint()):
-            return pool, resolved
-        pool.close()
-    return _open(env, replace(config, vectorization="sync"))
+        return config
+    return replace(config, vectorization=_fastest_path(source, config), auto_sampling=True)
 
 
 def kind_of(envs: Any) -> str:
@@ -55,11 +75,9 @@ def kind_of(envs: Any) -> str:
 
 def _fastest_path(source: EnvSource, config: Config) -> str:
     """By rule and never by timing, so that the same command gives the same weights."""
-    if config.num_workers is not None:
-        return "workers"
     if source.prefers_native:
         return "native"
-    if config.autoreset or twins.is_patched(source):
+    if config.autoreset:
         return "sync"
     definition = config.engine == "compiled" and (source.definition or twins.twin_of(source))
     if definition and not image_axes(definition.observation_space):
@@ -70,7 +88,8 @@ def _fastest_path(source: EnvSource, config: Config) -> str:
         and config.num_envs * config.num_steps >= _LEAST_ROLLOUT_FOR_WORKERS
     )
     least_native = _LEAST_NATIVE_ENVS_PER_CORE * (min(config.cores, 4) if workers_pay else 1)
-    if vector.has_native(source) and not source.is_changed and config.num_envs >= least_native:
+    is_as_registered = not (source.is_changed or twins.is_patched(source))
+    if vector.has_native(source) and is_as_registered and config.num_envs >= least_native:
         return "native"
     return "workers" if workers_pay else "sync"
 
@@ -80,19 +99,22 @@ def _open(source: EnvSource, config: Config) -> tuple[Any, Config]:
     _refuse_ignored(config, "autoreset", "sync", "async", "native")
     _refuse_ignored(config, "num_workers", "workers")
     if path == "workers" and config.num_workers == 0:
-        return EnvGroup(source.make, range(num_envs)), config
+        return EnvGroup.made(source, range(num_envs)), config
     if path == "workers":
         workers = min(config.num_workers or config.cores, num_envs)
-        return WorkerPool(source, num_envs, workers), replace(config, num_workers=workers)
+        return named_workers(source, num_envs, workers), replace(config, num_workers=workers)
     if path == "compiled":
         return _open_compiled(source, config), config
     if path == "native":
         envs = vector.build_native(source, num_envs, config.autoreset, config.cores)
         return envs, replace(config, autoreset=envs.mode)
-    build, mode = vector.build_sync if path == "sync" else vector.build_async, config.autoreset
-    return build(source, num_envs, mode or "same-step"), replace(
-        config, autoreset=mode or "same-step"
-    )
+    config = replace(config, autoreset=(mode := config.autoreset or "same-step"))
+    if path == "sync":
+        return vector.build_sync(source, num_envs, mode), config
+    vector.require_few_processes(num_envs)
+    with closing(WorkerPool(source, 1, 1, FORKS)) as scout:  # a simulator may start only once here
+        description = scout.description
+    return vector.build_async(source, num_envs, mode, description), config
 
 
 def _open_compiled(source: EnvSource, config: Config) -> Any:

@@ -50,6 +50,16 @@ def search_space(config: Config, policy: "Policy", fixed: dict[str, Any]) -> dic
     }
 
 
+def suggest(trial: Any, space: dict[str, Any]) -> dict[str, Any]:
+    """The point that the trial's sampler picks."""
+    return {
+        name: trial.suggest_categorical(name, values.choices)
+        if hasattr(values, "choices")
+        else trial.suggest_float(name, values.low, values.high, log=values.log)
+        for name, values in space.items()
+    }
+
+
 def defaults_in(space: dict[str, Any], config: Config) -> dict[str, Any]:
     return {name: max(_point(name, config), getattr(own, "low", 0)) for name, own in space.items()}
 

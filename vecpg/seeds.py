@@ -1,9 +1,7 @@
 """Many seeds as one run: a process per core, each training one seed after another."""
 
 import time
-import warnings
 from contextlib import closing
-from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +9,11 @@ from typing import Any
 import vecpg
 from vecpg.config import NOT_STORED, Config
 from vecpg.defaults import preset_for, resolve
-from vecpg.envs.fingerprint import differences
 from vecpg.envs.foreign import is_batched
 from vecpg.envs.source import EnvSource
 from vecpg.errors import InputError
+from vecpg.parallel_runs import ParallelRuns
 from vecpg.ranks import world_size
-from vecpg.rollout.processes import Processes, require_portable
 from vecpg.runs.aggregate import estimate
 from vecpg.runs.config_file import read_options
 from vecpg.runs.folder import RunFolder, last_metrics, read_summary
@@ -37,7 +34,6 @@ def train_seeds(env: Any, given: dict[str, Any], code: dict[str, Any]) -> list[P
         raise InputError("the ranks of torchrun train one policy; leave out --num-seeds")
     config = resolve(given)
     source = EnvSource.for_training(env, config)
-    require_portable((source, code), "leave out --num-seeds")
     seeds = range(config.seed, config.seed + (config.num_seeds or 1))
     own = given | {"num_seeds": None, "cores": 1, "quiet": True}
     resolve(own | {"seed": seeds[-1]})
@@ -45,24 +41,16 @@ def train_seeds(env: Any, given: dict[str, Any], code: dict[str, Any]) -> list[P
     folder = RunFolder(source.name, config)
     folders = [folder.path / f"seed-{seed}" for seed in seeds]
     tasks = [
-        (None if config.env_id else env, own | {"seed": seed, "run_dir": path}, code)
+        (_train_one, own | {"seed": seed, "run_dir": path})
         for seed, path in zip(seeds, folders, strict=True)
     ]
     watch = _Watch(source.name, given, config, folder, folders)
     try:
-        with closing(Processes(min(config.cores, len(seeds)))) as processes:
-            (theirs,) = processes.map(EnvSource.fingerprint, [(source,)], watch.look)
-            if changed := differences(source.fingerprint(), theirs):
-                warnings.warn(
-                    f"this process changed {changed[0]}, which other processes would not see, so "
-                    "the seeds run here in turn. Change it inside the function that makes the env.",
-                    stacklevel=3,
-                )
-                for own_env, options, _ in tasks:
-                    _train_one(own_env, options, deepcopy(code))
-                    watch.look()
-            else:
-                processes.map(_train_one, tasks, watch.look)
+        processes = min(config.cores, len(seeds))
+        with closing(ParallelRuns(source, None if config.env_id else env, code, processes)) as runs:
+            if runs.reason and processes > 1:
+                watch.remarks.append(f"the seeds take turns in this process, {runs.reason}")
+            list(runs.map(tasks, watch.look))
         watch.conclude()
     finally:
         watch.progress.close()
@@ -70,7 +58,7 @@ def train_seeds(env: Any, given: dict[str, Any], code: dict[str, Any]) -> list[P
     return folders
 
 
-def _train_one(env: Any, options: dict[str, Any], code: dict[str, Any]) -> None:
+def _train_one(env: Any, code: dict[str, Any], options: dict[str, Any]) -> None:
     vecpg.train(env, **options, **code)
 
 
@@ -84,11 +72,11 @@ class _Watch:
         self._preset = preset_for(given)
         self._given = {k: v for k, v in given.items() if k not in NOT_STORED and v != "auto"}
         self._given |= {"seed": config.seed, "cores": config.cores}
-        self.progress = Progress(
-            replace(config, total_timesteps=config.total_timesteps * len(seeds))
-        )
+        self._total_steps = config.total_timesteps * len(seeds)
+        self.progress = Progress(replace(config, total_timesteps=self._total_steps))
         self._finished: dict[Path, dict[str, float]] = {}
         self._started: float | None = None
+        self.remarks: list[str] = []
         if folder.is_new:
             folder.write_config(self._given)
 
@@ -105,9 +93,14 @@ class _Watch:
             seconds = sum(line["seconds"] for line in lines.values())
             self._started = time.perf_counter() - seconds / min(self._config.cores, len(lines))
             options = read_options(next(iter(lines))) | self._given
-            self._folder.write_config(options)
+            self._options = options
+            # A run that is done stays as it is.
+            if read_summary(self._folder.path).get("steps", 0) < self._total_steps:
+                self._folder.write_config(options)
             self._config = replace(self._config, **options)
-            self.progress.say(headline(self._name, self._config, self._preset))
+            self.progress.say(
+                headline(self._name, self._config, self._preset, remarks=self.remarks)
+            )
             self.progress.open(0)
         returns = [line[_RETURN] for line in lines.values() if _RETURN in line]
         report = Report(
@@ -137,9 +130,11 @@ class _Watch:
                 f"Evaluation: interquartile mean return {estimate(returns)} over {len(returns)} "
                 f"seeds (from {min(returns):,.2f} to {max(returns):,.2f})"
             )
-        folder.write_summary(summary)
-        if config.curves:
-            draw_curves(
-                folder.path, f"{self._name}, {config.algo}, {len(returns)} seeds", self._folders
-            )
+        earlier = read_summary(folder.path)
+        if any(earlier.get(key) != summary[key] for key in ("steps", "eval_returns")):
+            folder.write_config(self._options)
+            folder.write_summary(summary)
+            if config.curves:
+                title = f"{self._name}, {config.algo}, {len(returns)} seeds"
+                draw_curves(folder.path, title, self._folders)
         self.progress.say(f"Saved to {folder.shown_path}")

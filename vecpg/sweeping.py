@@ -2,35 +2,36 @@
 
 import math
 import statistics
-import tempfile
 import time
 import warnings
+from collections import deque
+from collections.abc import Iterator
 from contextlib import closing
-from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import vecpg
 from vecpg.config import NOT_STORED, as_flags, flag
 from vecpg.defaults import resolve
 from vecpg.envs.foreign import is_batched
 from vecpg.envs.source import EnvSource
-from vecpg.errors import DivergenceError, InputError, require_extra
+from vecpg.errors import InputError, require_extra
 from vecpg.files import writing
 from vecpg.layers import layered
 from vecpg.option_kinds import number, whole
-from vecpg.rollout.processes import Processes, require_portable
+from vecpg.parallel_runs import ParallelRuns, Task
 from vecpg.runs.config_file import storable, write_options
 from vecpg.runs.folder import read_summary, require_unused
-from vecpg.search_spaces import defaults_in, search_space, to_options
+from vecpg.search_spaces import suggest, to_options
 from vecpg.seeds import train_seeds
+from vecpg.sweep_trials import Outcome, run_trial, survey
 from vecpg.training import OWN_CODE
 
 BEST_FILE = "best.toml"
 
 _JOURNAL_FILE, _FIXED_FILE = "trials.log", "fixed.toml"
 _DEFAULT_TRIALS = 40
+_TRIALS_BEFORE_PRUNING = 4
 _FRESH_SEEDS = 1000  # above the first seed, and so above every trial's
 _OF_THE_COMMAND = NOT_STORED | {"cores", "seed"}
 
@@ -69,7 +70,6 @@ def sweep(
     if not config.eval_episodes:
         raise InputError("a sweep scores by evaluation, so it needs --eval-episodes of 1 or more")
     source = EnvSource.for_training(env, config)
-    require_portable((source, code), "call vecpg.train for each trial")
     default = (
         f"runs/{source.name.replace('/', '_')}-{config.algo}-sweep-{time.strftime('%Y%m%d-%H%M%S')}"
     )
@@ -85,7 +85,7 @@ def sweep(
         time.time() + (seconds or math.inf),
         config.quiet,
     )
-    search.run(config.cores)
+    search.run(source, config.cores)
     return search.conclude(final_seeds, config.cores, config.curves)
 
 
@@ -110,74 +110,60 @@ class _Search:
     deadline: float
     quiet: bool
 
-    def run(self, cores: int) -> None:
-        with closing(Processes(cores)) as processes:
-            ((self.space, first),) = processes.map(_Search.survey, [(self,)], lambda: None)
+    def run(self, source: EnvSource, cores: int) -> None:
+        """Trials are drawn and recorded in their own order, so no timing changes the search."""
+        with closing(ParallelRuns(source, self.env, self.code, cores)) as runs:
+            ((self.space, first),) = runs.map([(survey, self.fixed)])
             if not self.space:
                 raise InputError("the options that you gave leave nothing to search. Give fewer.")
             study = self._claim()
             earlier = [own for own in study.get_trials(False) if "fixed_params" in own.system_attrs]
             if all(own.state.name == "FAIL" for own in earlier):
                 study.enqueue_trial(first)
-            self._say(f"{self.name} | searching {' '.join(self.space)} | --run-dir {self.folder}")
-            tasks = cores if self.trials is None else self.trials - _finished(study)
-            processes.map(_Search.work, [(self,)] * tasks, lambda: None)
-
-    def survey(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The search space for this env, and the defaults' point in it. Bad input fails here."""
-        with tempfile.TemporaryDirectory() as folder, self._trainer({}, 0, folder) as trainer:
-            space = search_space(trainer.config, trainer.policy, self.fixed)
-            return space, defaults_in(space, trainer.config)
-
-    def work(self) -> None:
-        """Run one trial, or without a number of them, as many as there is time for."""
-        from optuna.trial import TrialState
-
-        study = self._study()
-        while time.time() < self.deadline and _finished(study) < (self.trials or math.inf):
-            trial = study.ask(self.space)
+            parts = [self.name, f"searching {' '.join(self.space)}", f"--run-dir {self.folder}"]
+            if runs.reason and cores > 1:
+                parts.append(f"the trials take turns in this process, {runs.reason}")
+            self._say(" | ".join(parts))
+            running: deque[Any] = deque()
             try:
-                self._try(study, trial)
-            except BaseException:
-                study.tell(trial, state=TrialState.FAIL, skip_if_finished=True)
-                raise
-            if self.trials:
+                # With some trials in hand, a core that finishes early need not wait for the others.
+                for outcome in runs.map(self._tasks(study, running), ahead=2 * cores - 1):
+                    self._record(study, running.popleft(), outcome)
+            finally:
+                for trial in running:
+                    _fail(study, trial)
+
+    def _tasks(self, study: Any, running: deque[Any]) -> Iterator[Task]:
+        import optuna
+
+        while time.time() < self.deadline:
+            if self.trials and _finished(study) + len(running) >= self.trials:
                 return
+            running.append(trial := study.ask())
+            seed = (self.seeds[0] * 1_000_003 + trial.number) % 2**32
+            with warnings.catch_warnings(action="ignore"):  # that the sampler's options are new
+                study.sampler = optuna.samplers.TPESampler(
+                    multivariate=True, constant_liar=True, seed=seed
+                )
+            options = self.fixed | to_options(suggest(trial, self.space))
+            yield run_trial, options, self.seeds, _medians(study), self.deadline
 
-    def _try(self, study: Any, trial: Any) -> None:
+    def _record(self, study: Any, trial: Any, outcome: Outcome) -> None:
         from optuna.trial import TrialState
 
-        options, returns, outcome = to_options(trial.params), [], None
-        for seed in self.seeds:
-            try:
-                reached = self._score(options, seed)
-            except DivergenceError:
-                outcome = TrialState.PRUNED, "diverged"
-                break
-            if reached is None:
-                outcome = TrialState.FAIL, "out of time"
-                break
-            returns.append(reached)
-            trial.report(statistics.fmean(returns), len(returns))
-            if len(returns) < len(self.seeds) and trial.should_prune():
-                outcome = TrialState.PRUNED, f"pruned at {statistics.fmean(returns):,.2f}"
-                break
-        if outcome:
-            study.tell(trial, state=outcome[0])
+        for seeds, mean in enumerate(outcome.means, 1):
+            trial.report(mean, seeds)
+        result = outcome.ending or f"{outcome.means[-1]:,.2f}"
+        if outcome.is_out_of_time:
+            _fail(study, trial)
+        elif outcome.ending:
+            study.tell(trial, state=TrialState.PRUNED)
         else:
-            study.tell(trial, statistics.fmean(returns))
-        result = outcome[1] if outcome else f"{statistics.fmean(returns):,.2f}"
-        self._say(f"trial {trial.number:>3}  {result:>18}  {as_flags(options)}")
-
-    def _score(self, options: dict[str, Any], seed: int) -> float | None:
-        with tempfile.TemporaryDirectory() as folder, self._trainer(options, seed, folder) as run:
-            if any(time.time() > self.deadline for _ in run):
-                return None
-        return run.evaluation
-
-    def _trainer(self, options: dict[str, Any], seed: int, folder: str) -> "vecpg.Trainer":
-        options = self.fixed | options | {"seed": seed, "run_dir": folder, "cores": 1}
-        return vecpg.Trainer(self.env, quiet=True, curves=False, **options, **deepcopy(self.code))
+            study.tell(trial, outcome.means[-1])
+        if outcome.means or not outcome.is_out_of_time:
+            self._say(
+                f"trial {trial.number:>3}  {result:>18}  {as_flags(to_options(trial.params))}"
+            )
 
     def conclude(self, final_seeds: int, cores: int, curves: bool) -> Sweep:
         study = self._study()
@@ -229,15 +215,12 @@ class _Search:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         journal = JournalFileBackend(str(self.folder / _JOURNAL_FILE)) if not self.storage else None
         try:
-            with warnings.catch_warnings(action="ignore"):  # that the sampler's options are new
-                study = optuna.create_study(
-                    storage=optuna.storages.JournalStorage(journal) if journal else self.storage,
-                    sampler=optuna.samplers.TPESampler(multivariate=True, constant_liar=True),
-                    pruner=optuna.pruners.MedianPruner(n_startup_trials=4),
-                    study_name=self.name,
-                    direction="maximize",
-                    load_if_exists=True,
-                )
+            study = optuna.create_study(
+                storage=optuna.storages.JournalStorage(journal) if journal else self.storage,
+                study_name=self.name,
+                direction="maximize",
+                load_if_exists=True,
+            )
         except Exception as error:  # each database driver has errors of its own
             raise InputError(f"cannot open the sweep's storage: {error}") from error
         return study
@@ -249,3 +232,17 @@ class _Search:
 
 def _finished(study: Any) -> int:
     return sum(trial.state.name in ("COMPLETE", "PRUNED") for trial in study.get_trials(False))
+
+
+def _fail(study: Any, trial: Any) -> None:
+    from optuna.trial import TrialState
+
+    study.tell(trial, state=TrialState.FAIL, skip_if_finished=True)
+
+
+def _medians(study: Any) -> dict[int, float]:
+    """By the number of seeds so far: the median of the complete trials' mean returns."""
+    means = [t.intermediate_values for t in study.get_trials(False) if t.state.name == "COMPLETE"]
+    if len(means) < _TRIALS_BEFORE_PRUNING:
+        return {}
+    return {seeds: statistics.median(mean[seeds] for mean in means) for seeds in means[0]}

@@ -1,6 +1,5 @@
 """`vecpg.train`: a whole run in one call."""
 
-from copy import deepcopy
 from typing import TYPE_CHECKING, Any, overload
 
 from vecpg.layers import layered
@@ -17,7 +16,7 @@ def train(env: Any = None, *, num_seeds: None = None, **options: Any) -> "Policy
 @overload
 def train(env: Any = None, *, num_seeds: int, **options: Any) -> "list[Policy]": ...
 def train(env: Any = None, *, num_seeds: int | None = None, **options: Any) -> Any:
-    """Train on an id, a function that makes an env, or a vector env, and return the policy.
+    """Train on an id, a function that makes an env, a list of those, or a vector env.
 
     The options are the flags of `vecpg train`, with underscores, and `eval_env`, `encoder`,
     `actor`, `critic` and `extra_loss`. With `num_seeds` the result is a list of policies, one for
@@ -25,14 +24,14 @@ def train(env: Any = None, *, num_seeds: int | None = None, **options: Any) -> A
     """
     from vecpg.policy.storage import load
     from vecpg.seeds import train_seeds
-    from vecpg.trainer import Trainer
+    from vecpg.trainer import UnattendedTrainer
 
     code = {name: options.pop(name) for name in OWN_CODE if name in options}
     given, _ = layered(env, options | {"num_seeds": num_seeds})
     if "num_seeds" in given:
         modules = {name: code.get(name) for name in MODULES}
-        return [load(folder, **deepcopy(modules)) for folder in train_seeds(env, given, code)]
-    trainer = Trainer(env, **options, **code)
+        return [load(folder, **modules) for folder in train_seeds(env, given, code)]
+    trainer = UnattendedTrainer(env, **options, **code)
     for _ in trainer:
         pass
     return trainer.policy

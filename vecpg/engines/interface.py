@@ -1,13 +1,14 @@
 """What the learner and the collector ask of an engine. No algorithm lives inside one."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vecpg.envs.actions import ActionCodec
-from vecpg.envs.observations import ObservationCodec
+from vecpg.envs.observations import ObservationCodec, Origin
 from vecpg.jit import Doubles2D, Flags, Floats, Floats2D, Floats3D, Ints, Rows
 
 ADAM_BETAS = (0.9, 0.999)
@@ -72,6 +73,7 @@ class Actor(Protocol):
 
     layout: ObservationCodec
     codec: ActionCodec
+    origin: Origin  # the policy's own array
 
     def refresh(self) -> None:
         """Catch up with the policy, whose weights another learner may have taken over."""
@@ -92,6 +94,10 @@ class Engine(Protocol):
     @property
     def actor(self) -> Actor: ...
 
+    @property
+    def shares_weights(self) -> bool:
+        """Whether the actor and the critic train any weights in common."""
+
     def values(self, observations: Floats2D, rows: Any, result: Floats) -> None:
         """Write the critic's output for each of `rows` into the same row of `result`."""
 
@@ -100,12 +106,16 @@ class Engine(Protocol):
 
         Each network's gradient is clipped by itself, so that neither waits for the other. The last
         step's gradients stay in the parameters' `grad`. Ranks sum their gradients at each step.
+        A parameter that does not require a gradient stays as it is.
         """
 
     def moments(self) -> dict[Any, Moments]:
         """A copy of the optimiser's state, by parameter."""
 
     def restore(self, moments: dict[Any, Moments]) -> None: ...
+
+    def holding(self) -> AbstractContextManager[None]:
+        """No one else touches the weights in this block, so they may keep the engine's layout."""
 
     def close(self) -> None:
         """Leave the policy on the CPU, in torch's usual layout. The engine can be used again."""

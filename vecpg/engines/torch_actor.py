@@ -24,6 +24,7 @@ class TorchActor:
         self._placement, self._policy = placement, placement.policy
         self._cores, self._graphs, self.device = cores, graphs, placement.device
         self.codec, self.layout = self._policy.action_codec, self._policy.observation_codec
+        self.origin = self._policy.origin
 
     def __reduce__(self) -> tuple[object, ...]:
         """Workers act on the CPU, side by side, wherever the learner is."""

@@ -5,6 +5,7 @@ Nothing in an update reads from the device, and for a plan of one size its shape
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
 from itertools import pairwise
@@ -74,6 +75,8 @@ class TorchEngine:
         self.placement = Placement(policy, self.device)
         self.actor = TorchActor(self.placement, cores, graphs)
         self._optimiser = Optimiser(policy.weight_groups(), self.device, graphs)
+        self._parameters = list(policy.parameters())
+        self._trained = _identify(self._parameters)
         self._totals = torch.zeros(TOTALS, dtype=torch.float64, device=self.device)
         self._batch: Any = None
         self._has_checked_loss = False
@@ -84,6 +87,14 @@ class TorchEngine:
         self._chunk = max(numbers // width, 64)
         if policy.trunk.memory and self.device.type == "cpu":
             import_module("vecpg.engines.compiled.recurrence")  # compiled now, not in an update
+
+    @property
+    def shares_weights(self) -> bool:
+        self._follow_parameters()
+        return self._optimiser.has_shared_weights
+
+    def holding(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def values(self, observations: Any, rows: Any, result: Any) -> None:
         """`rows` is None for all of them, which are then tensors on the device."""
@@ -103,6 +114,7 @@ class TorchEngine:
         is_on_host = isinstance(batch.observations, np.ndarray)
         if is_on_host:
             self.placement.enter()
+        self._follow_parameters()
         self._hold(Batch._make(on_device(own, self.device) for own in batch), objective)
         self._optimiser.attach((actor.learning_rate, critic.learning_rate))
         self._totals.zero_()
@@ -115,6 +127,7 @@ class TorchEngine:
         return self._totals.numpy(force=True).copy() if is_on_host else self._totals.clone()
 
     def moments(self) -> dict[nn.Parameter, Moments]:
+        self._follow_parameters()
         return self._optimiser.moments()
 
     def restore(self, moments: dict[nn.Parameter, Moments]) -> None:
@@ -125,6 +138,18 @@ class TorchEngine:
     def close(self) -> None:
         self.placement.leave()
         self._batch = self._recorded_for = None
+
+    def _follow_parameters(self) -> None:
+        """Catch up with parameters that were frozen, thawed or replaced by copies."""
+        parameters = list(self._policy.parameters())
+        if (trained := _identify(parameters)) == self._trained:
+            return
+        moments, pairs = self._optimiser.moments(), zip(self._parameters, parameters, strict=False)
+        self._optimiser = Optimiser(self._policy.weight_groups(), self.device, self._graphs)
+        self.restore(
+            {new: moments[old] for old, new in pairs if old in moments and old.shape == new.shape}
+        )
+        self._parameters, self._trained = parameters, trained
 
     def _hold(self, batch: Any, objective: Objective) -> None:
         """Graphs read fixed addresses, so later estimates are copied over the first."""
@@ -166,7 +191,8 @@ class TorchEngine:
                 rows = (rows + stride * torch.arange(span, device=self.device)[:, None]).flatten()
                 inside, rows = rows < size, rows.clamp(max=size - 1)
                 valid = self._batch.valid[rows] & inside
-            self._loss(rows, valid, groups, objective, span).backward()
+            if (loss := self._loss(rows, valid, groups, objective, span)).requires_grad:
+                loss.backward()
             count += valid.sum()
 
     def _loss(
@@ -214,6 +240,10 @@ class TorchEngine:
 
     def _threads(self, rows: int) -> int:
         return threads_for(rows * self._policy.work_per_row, self._cores)
+
+
+def _identify(parameters: list[nn.Parameter]) -> list[tuple[int, bool]]:
+    return [(id(parameter), parameter.requires_grad) for parameter in parameters]
 
 
 def _warn_of_outside_weights(loss: Tensor, policy: Policy) -> None:

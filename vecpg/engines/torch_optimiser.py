@@ -19,7 +19,7 @@ class Optimiser:
     def __init__(
         self, groups: list[list[nn.Parameter]], device: torch.device, graphs: bool
     ) -> None:
-        self._groups = groups
+        self._groups, self.has_shared_weights = groups, bool(groups[SHARED])
         sizes = [sum(own.numel() for own in group) for group in groups]
         self.gradient = torch.zeros(sum(sizes) + 1, dtype=torch.float32, device=device)
         self._slices = self.gradient[:-1].split(sizes)

@@ -9,10 +9,12 @@ from gymnasium.spaces import Box, Discrete, Space
 from numpy.typing import NDArray
 
 from vecpg import formulas
+from vecpg.envs.checks import Misfit, length_of
 from vecpg.envs.spaces import SUPPORTED, Leaf, assembled, choices, leaves
 from vecpg.errors import InputError
 
 _UNBOUNDED = 1e15  # envs write "no bound" as infinity, or as the largest number of their dtype
+_MASK_FAULTS = ValueError, TypeError, LookupError
 
 
 class ActionCodec:
@@ -43,6 +45,7 @@ class ActionCodec:
         counts = [count for leaf in self._discrete for count in choices(leaf.space)[0]]
         self.groups, self.logits = np.array(counts, np.int64), int(sum(counts))
         self.outputs = self.logits + self.size - len(self.groups)
+        self.is_bounded = abs(self.units[2:, len(counts) :]).max(0) < _UNBOUNDED  # by Gaussian
         self.is_one_choice = isinstance(space, Discrete)
         self.rounds = any(leaf.space.dtype.kind != "f" for leaf in boxes)
         self._is_leaf = not found[0].path
@@ -75,18 +78,30 @@ class ActionCodec:
         A list or an array has a mask for each env; a dict or a tuple has batches at its leaves.
         """
         try:
-            if isinstance(masks, Mapping | tuple):
-                flags = self._joined(masks, count)
-            elif getattr(masks, "dtype", "O") != "O" or {*map(type, masks)} == {np.ndarray}:
-                flags = np.array(list(masks) if getattr(masks, "dtype", 0) == "O" else masks, bool)
-            else:
-                flags = np.vstack([self._joined(mask, 1) for mask in masks])
-            return flags.reshape(count, self.logits)
-        except (ValueError, TypeError, LookupError):
-            raise InputError(
-                f"a mask needs a flag for each of the {self.logits} discrete choices in "
-                f"{self.space}; got {reprlib.repr(masks)}"
-            ) from None
+            return self._flat_masks(masks, count)
+        except _MASK_FAULTS:
+            misfit = Misfit(
+                f"a mask that does not have a flag for each of the {self.logits} discrete choices "
+                f"in {self.space}"
+            )
+        is_listed = isinstance(masks, list | np.ndarray) and length_of(masks) == count
+        for env, mask in enumerate(masks if is_listed else ()):
+            try:
+                self._flat_masks([mask], 1)
+            except _MASK_FAULTS:
+                misfit = Misfit(f"{misfit}: {reprlib.repr(mask)}")
+                misfit.env = env
+                break
+        raise misfit
+
+    def _flat_masks(self, masks: Any, count: int) -> NDArray[np.bool_]:
+        if isinstance(masks, Mapping | tuple):
+            flags = self._joined(masks, count)
+        elif getattr(masks, "dtype", "O") != "O" or {*map(type, masks)} == {np.ndarray}:
+            flags = np.array(list(masks) if getattr(masks, "dtype", 0) == "O" else masks, bool)
+        else:
+            flags = np.vstack([self._joined(mask, 1) for mask in masks])
+        return flags.reshape(count, self.logits)
 
     def _joined(self, mask: Any, count: int) -> NDArray[np.bool_]:
         if isinstance(mask, Mapping):

@@ -4,33 +4,42 @@ import multiprocessing
 import os
 import queue
 import signal
+import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
+from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
-from vecpg.errors import EnvError, VecpgError
+from vecpg.envs.interface import Description
+from vecpg.envs.spaces import leaves
+from vecpg.errors import EnvError, InputError, VecpgError
 
+FORKS = sys.platform == "linux"  # so that the envs see this process's state
 _GRACE_SECONDS = 1.0
 
 
 class WatchedAsync(AsyncVectorEnv):
     def __init__(
-        self, makers: list[Callable[[], Any]], mode: AutoresetMode, shared_memory: bool
+        self, makers: Sequence[Callable[[], Any]], mode: AutoresetMode, description: Description
     ) -> None:
         self._first_to_end: int | None = None
         self._is_stepping = False  # stays true after a step that was cut short
-        in_process = [partial(_make_in_process, make, os.getpid()) for make in makers]
+        functions = [partial(_make_in_process, make, os.getpid(), description) for make in makers]
+        fits_shared_memory = all(leaf.is_supported for leaf in leaves(description[0]))
         try:
-            super().__init__(in_process, shared_memory, autoreset_mode=mode)
+            context = "fork" if FORKS else None
+            super().__init__(functions, fits_shared_memory, context=context, autoreset_mode=mode)
         except BaseException as error:
             self._kill()
             if isinstance(error, EOFError | ConnectionError):
                 raise EnvError("an env's process died as it started; see above") from error
+            if isinstance(error, RuntimeError) and "space" in str(error):
+                raise InputError(f"all envs must have the same spaces: {error}") from error
             raise
         sentinels = [process.sentinel for process in self.processes]
         threading.Thread(target=self._watch, args=[sentinels], daemon=True).start()
@@ -93,11 +102,16 @@ def death_in(envs: AsyncVectorEnv, index: int | None = None) -> EnvError:
     )
 
 
-def _make_in_process(make: Callable[[], Any], parent_id: int) -> Any:
-    if os.getpid() != parent_id:  # gymnasium also makes one in the parent, for the spaces
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its children
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        threading.Thread(target=_exit_with_parent, daemon=True).start()
+def _make_in_process(make: Callable[[], Any], parent_id: int, description: Description) -> Any:
+    if os.getpid() == parent_id:  # gymnasium makes one env in the parent, only for its spaces
+        stand_in: Any = Env()
+        stand_in.observation_space, stand_in.action_space, _ = description
+        stand_in.metadata = {}
+        return stand_in
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its children
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    multiprocessing.current_process().daemon = False  # or the env could start no process
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     return make()
 
 

@@ -1,9 +1,8 @@
 """One adapter for each way in which a gymnasium vector env resets finished episodes."""
 
 import traceback
-import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,8 @@ from vecpg.config import AUTORESETS
 from vecpg.envs import foreign
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.asynchronous import death_in
+from vecpg.envs.checks import Misfit, checked_column, length_of
+from vecpg.envs.global_generators import SeedsOnArrival
 from vecpg.envs.group import common_description
 from vecpg.envs.infos import (
     FINAL_KEYS,
@@ -22,8 +23,11 @@ from vecpg.envs.infos import (
     MASK_METHOD,
     Tally,
     entry,
+    has_mask,
+    late_mask,
     mask_source,
-    warn_of_late_masks,
+    merging_exactly,
+    takes_masks,
 )
 from vecpg.envs.interface import (
     ENV_FAULTS,
@@ -33,8 +37,8 @@ from vecpg.envs.interface import (
     Peeking,
     Start,
     Step,
+    check_normalising,
     env_failure,
-    warn_if_normalising,
 )
 from vecpg.envs.source import describe
 from vecpg.envs.spaces import leaves, map_leaves
@@ -55,7 +59,9 @@ class VectorAdapter(Peeking):
 
     mode: str
 
-    def __init__(self, envs: Any, close: Callable[[], None] | None, key: str | None) -> None:
+    def __init__(
+        self, envs: Any, close: Callable[[], None] | None, key: str | None, reads_masks: bool
+    ) -> None:
         self.envs, self._base, self._close = envs, foreign.base_of(envs), close
         self.num_envs: int = getattr(envs, "num_envs", None) or self._base.num_envs
         self._space, actions = foreign.single_spaces(envs)
@@ -66,31 +72,48 @@ class VectorAdapter(Peeking):
         self.mask_source: str | None = None
         self._mask_method = foreign.env_methods(self._base, MASK_METHOD)
         while isinstance(envs, VectorWrapper) or hasattr(envs, "venv"):
-            warn_if_normalising(envs)
+            check_normalising(envs)
             envs = envs.env if isinstance(envs, VectorWrapper) else envs.venv
+        self._reads_masks, self._borrowed = reads_masks and takes_masks(actions), ExitStack()
+        if not close and isinstance(self._base, SyncVectorEnv | AsyncVectorEnv):
+            self._borrowed.enter_context(merging_exactly(self._base))
 
     def raw_reset(self, seed: int | None) -> tuple[Any, Any]:
         self._peeked = None
+        if seed is not None and isinstance(self._base, AsyncVectorEnv) and not self._close:
+            seeds = [SeedsOnArrival(seed + env) for env in range(self.num_envs)]
+            self._guarded(self._base.set_attr, "_vecpg_seeded", seeds)
         observations, infos = self._guarded(foreign.seeded_reset, self.envs, seed)
         for leaf in self._leaves[:1]:
-            first = leaf.pick(observations)
+            first = self._guarded(leaf.pick, observations)
             self.device = first.device if hasattr(first, "is_cuda") else None
-            if len(first) != self.num_envs:
+            if length_of(first) not in (None, self.num_envs):
                 raise InputError(
                     f"the vector env has {self.num_envs} envs, but its reset gave {len(first)} "
                     "rows. All envs must step together: leave out any batch_size."
                 )
-        self.mask_source = mask_source(
-            self.description[:2],
-            foreign.infos_after_reset(self._base, infos),
-            bool(self._mask_method),
-        )
+        if self._reads_masks:
+            reset_infos = foreign.infos_after_reset(self._base, infos)
+            self.mask_source = mask_source(self._space, reset_infos, bool(self._mask_method))
         return observations, infos
 
     def raw_step(self, actions: Any) -> tuple[Any, ...]:
         """`truncated` is None from an env that gives one flag."""
         result = self._guarded(self.envs.step, actions)
-        return result if len(result) == 5 else (*result[:3], None, result[3])
+        try:
+            observations, rewards, terminated, truncated, infos = foreign.with_two_flags(
+                result, None
+            )
+            rewards = checked_column(rewards, self.num_envs, "rewards")
+            terminated = checked_column(terminated, self.num_envs, "flags")
+            if truncated is not None:
+                truncated = checked_column(truncated, self.num_envs, "flags")
+            if self._reads_masks and not self.mask_source:  # noqa: SIM102
+                if has_mask(infos[0] if isinstance(infos, list | tuple) and infos else infos):
+                    raise late_mask()
+        except Misfit as misfit:
+            raise misfit.blaming(None) from None
+        return observations, rewards, terminated, truncated, infos
 
     def raw_masks(self, observations: Any, infos: Any) -> Any:
         if self.mask_source == FROM_METHOD:
@@ -110,8 +133,7 @@ class VectorAdapter(Peeking):
         else:
             from vecpg.envs.tensors import to_device
 
-            seen, *columns, infos = self._on_host(self.raw_step(to_device(actions, self.device)))
-            result = seen, *(None if own is None else np.ravel(own) for own in columns), infos
+            result = self._on_host(self.raw_step(to_device(actions, self.device)))
         observations, rewards, terminated, truncated, infos = result
         terminated = np.asarray(terminated, bool)
         flags = terminated, terminated & False if truncated is None else np.asarray(truncated, bool)
@@ -129,6 +151,7 @@ class VectorAdapter(Peeking):
         return Step(observations, masks, rewards, valid, endings)
 
     def close(self) -> None:
+        self._borrowed.close()
         if self._close:
             self._close()
 
@@ -137,7 +160,6 @@ class VectorAdapter(Peeking):
         if infos:
             for marks in foreign.timeout_marks(infos, self.timeout_keys):
                 flags = foreign.with_marks(*flags, np.asarray(marks, bool).reshape(-1))
-            warn_of_late_masks(self.mask_source, infos)
             tally.add_batch(infos, flags[0] | flags[1])
         timed_out = (flags[1] > flags[0]).nonzero()[0].tolist()
         return Endings(*flags, self._final_observations(timed_out, observations, infos), tally)
@@ -148,12 +170,18 @@ class VectorAdapter(Peeking):
             return None
         masks = self._on_host(self.raw_masks(observations, infos))
         if ended is None:
-            return self._actions.flat_masks(masks, self.num_envs)
+            return self._flat_masks(masks)
         if masks is None or isinstance(masks, list) or getattr(masks, "dtype", 0) == "O":
             free = np.ones(self._actions.logits, bool)
             given = [None] * self.num_envs if masks is None else masks
             masks = [free if is_over else own for own, is_over in zip(given, ended, strict=True)]
-        return self._actions.flat_masks(masks, self.num_envs) | ended[:, None]
+        return self._flat_masks(masks) | ended[:, None]
+
+    def _flat_masks(self, masks: Any) -> Any:
+        try:
+            return self._actions.flat_masks(masks, self.num_envs)
+        except Misfit as misfit:
+            raise misfit.blaming_from(0) from None
 
     def _on_host(self, tree: Any) -> Any:
         if self.device is None:
@@ -198,7 +226,6 @@ class SameStep(VectorAdapter):
     """The step that ends an episode also resets it, and leaves the final observation in infos."""
 
     mode = "same-step"
-    _previous: Any = None
     _is_cleared = False
     _suspect: tuple[Any, Any] | None = None
 
@@ -207,7 +234,6 @@ class SameStep(VectorAdapter):
         step = super().step(actions, playing)
         if suspect and not np.array_equal(*suspect):
             raise EnvError(f"an env rewrites {_IN_PLACE}")
-        self._previous = step.observations
         return step
 
     def _final_observations(self, envs: list[int], observations: Any, infos: Any) -> dict[int, Any]:
@@ -227,11 +253,20 @@ class SameStep(VectorAdapter):
                 self._is_cleared |= not leaf.path
             elif isinstance(self._base, SyncVectorEnv):
                 self._suspect = own, np.array(own)  # equal may be chance; changing later is not
-            elif not self._is_cleared and self._previous is not None:
-                self._is_cleared = not np.array_equal(own, leaf.pick(self._previous)[env])
-                if self._is_cleared:
-                    message = "a final observation equals the reset's. Perhaps the env rewrites "
-                    warnings.warn(message + _IN_PLACE, stacklevel=1)
+            elif not self._is_cleared and isinstance(self._base, AsyncVectorEnv):
+                self._is_cleared = True
+                if self._reuses_its_array(self._base.env_fns[env]):
+                    raise EnvError(f"an env rewrites {_IN_PLACE}")
+
+    def _reuses_its_array(self, make: Callable[[], Any]) -> bool:
+        """Only a copy arrives from another process, so this asks a new env in this one."""
+        with suppress(Exception), closing(make()) as env:
+            env.reset(seed=0)
+            stepped, fresh = env.step(env.action_space.sample())[0], env.reset()[0]
+            pairs = ((leaf.pick(stepped), leaf.pick(fresh)) for leaf in self._leaves)
+            is_one_dict = isinstance(fresh, Mapping) and stepped is fresh
+            return is_one_dict or any(np.shares_memory(*pair) for pair in pairs)
+        return False
 
 
 class NextStep(VectorAdapter):
@@ -276,9 +311,7 @@ class Disabled(VectorAdapter):
         masks = self.raw_masks(observations, infos)
         if self.mask_source == IN_INFO and not isinstance(masks, Mapping):  # holes for the others
             masks = [masks[env] if ended[env] else before[env] for env in range(len(ended))]
-        return observations, np.where(
-            ended[:, None], self._actions.flat_masks(masks, self.num_envs), before
-        )
+        return observations, np.where(ended[:, None], self._flat_masks(masks), before)
 
 
 _ADAPTERS = {adapter.mode: adapter for adapter in (SameStep, NextStep, Disabled)}
@@ -289,8 +322,9 @@ def adapt(
     autoreset: str | None = None,
     close: Callable[[], None] | None = None,
     timeout_key: str | None = None,
+    reads_masks: bool = True,
 ) -> VectorAdapter:
-    return _ADAPTERS[_autoreset_mode(envs, autoreset)](envs, close, timeout_key)
+    return _ADAPTERS[_autoreset_mode(envs, autoreset)](envs, close, timeout_key, reads_masks)
 
 
 def stated_mode(envs: Any) -> str | None:

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from vecpg.config import checked
 from vecpg.envs.actions import ActionCodec
+from vecpg.envs.checks import LeafCheck
 from vecpg.envs.observations import ObservationCodec
+from vecpg.envs.spaces import Leaf
 from vecpg.errors import InputError
 
 State = NDArray[np.float64]
@@ -82,6 +84,7 @@ class _PlainEnv(gym.Env[Any, Any]):
         self.state = np.zeros(definition.state_size)
         self._definition, self._size = definition, definition.observation_size
         self._bounds = ActionCodec(self.action_space).units[2:]
+        self._check = LeafCheck(Leaf((), self.observation_space))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -99,6 +102,5 @@ class _PlainEnv(gym.Env[Any, Any]):
     def _observe(self) -> Any:
         observation, space = np.zeros(self._size, np.float32), self.observation_space
         self._definition.observe(self.state, observation)
-        if isinstance(space, Discrete):
-            return int(observation[0])
-        return observation.reshape(space.shape or ()).astype(space.dtype)
+        checked_observation = self._check.one(observation.reshape(space.shape or ()))
+        return int(checked_observation) if isinstance(space, Discrete) else checked_observation

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -10,11 +10,25 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
+from vecpg.envs.checks import Misfit
 from vecpg.envs.infos import TIMEOUT_KEYS, entry
 
 
 def base_of(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
+
+
+def layers_of(env: Any) -> Iterator[Any]:
+    """An env's wrappers from the outside in, and then the env itself."""
+    yield env
+    if isinstance(env, gym.Wrapper):
+        yield from layers_of(env.env)
+    elif isinstance(env, _Lookalike):
+        yield from env.older_layers
+
+
+def innermost(env: Any) -> Any:
+    return list(layers_of(env))[-1]
 
 
 def is_batched(env: Any) -> bool:
@@ -107,33 +121,62 @@ def with_marks(terminated: Any, truncated: Any, marks: Any) -> tuple[Any, Any]:
     return terminated & ~timed_out, truncated | timed_out
 
 
-class OlderApi(gym.Wrapper[Any, Any, Any, Any]):
+class Transparent(gym.Wrapper[Any, Any, Any, Any]):
+    """A wrapper that vecpg adds, and that `set_attr` must therefore never stop at."""
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        is_set = self.env.set_wrapper_attr(name, value, force=False)
+        return is_set or (force and self.unwrapped.set_wrapper_attr(name, value))
+
+
+class OlderApi(Transparent):
     """Passes gymnasium's envs through, and gives older ones two flags and a seeded reset."""
 
     def __init__(self, env: Any, timeout_key: str | None) -> None:
         super().__init__(env if isinstance(env, gym.Env) else _Lookalike(env))
-        self._keys = timeout_keys(timeout_key)
+        self._timeout_keys = timeout_keys(timeout_key)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         return seeded_reset(self.env, seed, **({"options": options} if options else {}))
 
     def step(self, action: Any) -> Any:
         result: Any = self.env.step(action)
-        if len(result) == 4:
-            result = (*result[:3], False, result[3])
-        if result[2] and result[4] and any(map(result[4].get, self._keys)):
-            flags = with_marks(np.True_, np.bool_(result[3]), np.True_)
-            return *result[:2], *flags, result[4]
+        if type(result) is not tuple or len(result) != 5:
+            result = with_two_flags(result, False)
+        if result[2] and isinstance(info := result[4], Mapping):  # noqa: SIM102
+            if any(map(info.get, self._timeout_keys)):
+                flags = with_marks(np.True_, np.bool_(bool(result[3])), np.True_)
+                return *result[:2], *flags, info
         return result
+
+
+def with_two_flags(result: Any, truncated: Any) -> tuple[Any, ...]:
+    """The five values of a step. An env that gives one `done` flag gets this `truncated`."""
+    if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+        got = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
+        raise Misfit(
+            f"{got} from step, which must return observation, reward, terminated, truncated and "
+            "info."
+        )
+    return tuple(result) if len(result) == 5 else (*result[:3], truncated, result[3])
 
 
 class _Lookalike(gym.Env[Any, Any]):
     def __init__(self, env: Any) -> None:
-        self._env = env
+        self.older_layers = [env]  # gym's wrappers also keep the next layer in `env`
+        while hasattr(inner := getattr(self.older_layers[-1], "__dict__", {}).get("env"), "step"):
+            self.older_layers.append(inner)
         self.observation_space, self.action_space = single_spaces(env)
         for name in ("reset", "step", "render", "close"):
             if hasattr(env, name):
                 setattr(self, name, getattr(env, name))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("_env"), name)
+        return getattr(self.__dict__.get("older_layers", [None])[0], name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        # Not `hasattr`: gym's wrappers pass on reads, but not writes.
+        owners = [layer for layer in self.older_layers if name in dir(layer)]
+        if owners or force:
+            setattr(owners[0] if owners else self.older_layers[-1], name, value)
+        return bool(owners or force)

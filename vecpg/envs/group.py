@@ -1,20 +1,14 @@
 """Ordinary envs stepped in a plain loop, as workers and evaluation do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from vecpg.envs.infos import (
-    FROM_METHOD,
-    IN_INFO,
-    MASK_KEY,
-    MASK_METHOD,
-    mask_source,
-    warn_of_late_masks,
-)
+from vecpg.envs.checks import checked_reward
+from vecpg.envs.infos import MASK_METHOD, has_mask, late_mask, mask_of, mask_source, takes_masks
 from vecpg.envs.interface import (
     ENV_FAULTS,
     Description,
@@ -26,7 +20,7 @@ from vecpg.envs.interface import (
     close_env,
     env_failure,
 )
-from vecpg.envs.source import describe
+from vecpg.envs.source import EnvSource, describe
 from vecpg.envs.spaces import unbatched
 from vecpg.errors import InputError
 
@@ -35,35 +29,40 @@ class EnvGroup(Peeking):
     """Resets an env in the step that ends its episode. Unlike SyncVectorEnv it merges no infos."""
 
     def __init__(
-        self, make: Callable[[int], gym.Env[Any, Any]], indices: range, at: Any = None
+        self, envs: list[gym.Env[Any, Any]], reads_masks: bool, first: int = 0, at: Any = None
     ) -> None:
         """`at[0]` follows the env that is being stepped, for whoever outlives this process."""
+        self.envs, self.num_envs, self._first = envs, len(envs), first
         self._at = [-1] if at is None else at
-        self.num_envs = len(indices)
-        self._first = indices.start
         self._observations: list[Any] = [None] * self.num_envs
         self._rewards = [0.0] * self.num_envs
         self._masks: list[Any] | None = None
         self._mask_source: str | None = None
-        self.envs: list[gym.Env[Any, Any]] = []
         try:
-            self.envs.extend(map(make, indices))
-            self.description = common_description([describe(env) for env in self.envs])
+            self.description = common_description([describe(env) for env in envs])
         except BaseException:
             self.close()
             raise
+        self._reads_masks = reads_masks and takes_masks(self.description.action_space)
+
+    @classmethod
+    def made(cls, source: EnvSource, indices: range, at: Any = None) -> "EnvGroup":
+        envs: list[gym.Env[Any, Any]] = []
+        source.make_more(envs, indices)
+        return cls(envs, source.reads_masks, indices.start, at)
 
     def _reset(self, seed: int | None) -> Start:
         for index, env in enumerate(self.envs):
             try:
                 own_seed = None if seed is None else seed + self._first + index
-                self._observations[index], info = env.reset(seed=own_seed)
-                if not index:
+                observation, info = env.reset(seed=own_seed)
+                if self._reads_masks and not index:
                     has_method = env.has_wrapper_attr(MASK_METHOD)
-                    self._mask_source = mask_source(self.description[:2], info, has_method)
+                    self._mask_source = mask_source(env.observation_space, info, has_method)
                     self._masks = [None] * self.num_envs if self._mask_source else None
                 if self._masks:
-                    self._masks[index] = self._mask(env, self._observations[index], info)
+                    self._masks[index] = mask_of(env, self._mask_source, observation, info)
+                self._observations[index] = observation
             except ENV_FAULTS as error:
                 raise env_failure(self._first + index, error) from error
         return Start(self._observations, self._masks, self._mask_source)
@@ -71,6 +70,7 @@ class EnvGroup(Peeking):
     def step(self, actions: Any, playing: Mask | None = None) -> Step:
         envs, observations, rewards, endings = self.envs, self._observations, self._rewards, None
         at, masks = self._at, self._masks
+        expects_no_mask = self._reads_masks and not masks
         if not isinstance(actions, np.ndarray):
             actions = unbatched(actions)
         if playing is not None:
@@ -79,27 +79,25 @@ class EnvGroup(Peeking):
             for index in range(len(envs)) if playing is None else playing.nonzero()[0].tolist():
                 at[0] = index
                 observation, reward, terminated, truncated, info = envs[index].step(actions[index])
+                rewards[index] = reward if type(reward) is float else checked_reward(reward)
+                if info and expects_no_mask and has_mask(info):
+                    raise late_mask()
                 if terminated or truncated:
                     endings = endings or Endings.none_of(len(envs))
-                    endings.terminated[index], endings.truncated[index] = terminated, truncated
+                    endings.terminated[index] = bool(terminated)
+                    endings.truncated[index] = bool(truncated)
                     if not terminated:  # a copy, as the reset may write into the same array
                         endings.final_observations[index] = deepcopy(observation)
                     if info:
                         endings.tally.add_episode(info)
-                        warn_of_late_masks(self._mask_source, info)
                     observation, info = envs[index].reset()
-                observations[index], rewards[index] = observation, float(reward)
+                observations[index] = observation
                 if masks:
-                    masks[index] = self._mask(envs[index], observation, info)
+                    masks[index] = mask_of(envs[index], self._mask_source, observation, info)
         except ENV_FAULTS as error:
             raise env_failure(self._first + index, error) from error
         at[0] = -1
         return Step(observations, masks, rewards, playing, endings)
-
-    def _mask(self, env: gym.Env[Any, Any], observation: Any, info: Any) -> Any:
-        if self._mask_source == FROM_METHOD:
-            return env.get_wrapper_attr(MASK_METHOD)()
-        return (info if self._mask_source == IN_INFO else observation)[MASK_KEY]
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         attributes = [env.get_wrapper_attr(name) for env in self.envs]

@@ -1,14 +1,15 @@
 """What vecpg reads in an env's infos: masks, marks of timeouts, and figures about an episode."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Space
 
+from vecpg.envs.checks import Misfit
 from vecpg.envs.spaces import leaves
 
 MASK_KEY, MASK_METHOD = "action_mask", "action_masks"
@@ -24,23 +25,38 @@ _NOT_FIGURES = {MASK_KEY, *FINAL_KEYS, *TIMEOUT_KEYS, "final_info", "env_id", "p
 _MOST_FIGURES = 100
 
 
-def mask_source(spaces: tuple[Space[Any], ...], info: Any, has_method: bool) -> str | None:
-    """Where an env with these spaces gives its masks, judged by the info of a reset."""
-    if all(isinstance(leaf.space, Box) for leaf in leaves(spaces[1])):
-        return None
-    if isinstance(spaces[0], Dict) and MASK_KEY in spaces[0].spaces:
+def takes_masks(action_space: Space[Any]) -> bool:
+    return not all(isinstance(leaf.space, Box) for leaf in leaves(action_space))
+
+
+def mask_source(observation_space: Space[Any], info: Any, has_method: bool) -> str | None:
+    """Where an env gives its masks, judged by the info of a reset."""
+    if isinstance(observation_space, Dict) and MASK_KEY in observation_space.spaces:
         return IN_OBSERVATION
-    if MASK_KEY in (info[0] if isinstance(info, list) else info or ()):
+    if has_mask(info[0] if isinstance(info, list) else info):
         return IN_INFO
     return FROM_METHOD if has_method else None
 
 
-def warn_of_late_masks(source: str | None, info: Any) -> None:
-    if not source and isinstance(info, Mapping) and MASK_KEY in info:
-        warnings.warn(
-            f"{IN_INFO} is not applied: it needs discrete actions, and reset must give it too",
-            stacklevel=1,
-        )
+def has_mask(info: Any) -> bool:
+    return isinstance(info, dict | Mapping) and MASK_KEY in info
+
+
+def mask_of(env: Any, source: str | None, observation: Any, info: Any) -> Any:
+    """One env's mask for `observation`."""
+    if source == FROM_METHOD:
+        return env.get_wrapper_attr(MASK_METHOD)()
+    holder = info if source == IN_INFO else observation
+    if not has_mask(holder):
+        raise Misfit(f"no {source}, though its reset gave one. Give a mask at every step.")
+    return holder[MASK_KEY]
+
+
+def late_mask() -> Misfit:
+    return Misfit(
+        f"{IN_INFO} from a step, but not from its reset. Give a mask there too, or train without "
+        "masks by --no-action-masks."
+    )
 
 
 def entry(infos: Any, *keys: str) -> Any:
@@ -62,6 +78,41 @@ def figures(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{key}", value, info.get(f"_{key}")
 
 
+def numbers_in(info: Any) -> dict[str, float]:
+    """The figures in one env's info, by name."""
+    numbers = {}
+    for name, value, _ in figures(info) if isinstance(info, dict | Mapping) else ():
+        value = value.item() if getattr(value, "shape", None) == () else value
+        if isinstance(value, float | Real):
+            numbers[name] = float(value)
+    return numbers
+
+
+@contextmanager
+def merging_exactly(envs: Any) -> Iterator[None]:
+    """Gymnasium casts all envs' infos to the first one's type, so that 0.5 after 0 becomes 0.
+
+    Inside this block, a batch whose entries differ in type or shape holds them as objects.
+    """
+    merge = envs._add_info
+
+    def add_info(batches: dict[str, Any], info: dict[str, Any], env: int) -> Any:
+        for key in batches.keys() & info.keys():
+            batch, value = batches[key], info[key]
+            if isinstance(batch, np.ndarray) and batch.dtype != object:
+                is_plain = isinstance(value, int | float | np.generic | np.ndarray)
+                array = np.asarray(value if is_plain else None)
+                if (array.dtype, array.shape) != (batch.dtype, batch.shape[1:]):
+                    batches[key] = np.fromiter(batch, object, len(batch))
+        return merge(batches, info, env)
+
+    envs._add_info = add_info
+    try:
+        yield
+    finally:
+        vars(envs).pop("_add_info", None)
+
+
 class Tally(dict[str, tuple[float, float]]):
     """The sum and the count of each number that envs reported at their episodes' ends."""
 
@@ -70,11 +121,9 @@ class Tally(dict[str, tuple[float, float]]):
             before = self.get(name, (0.0, 0.0))
             self[name] = before[0] + total, before[1] + count
 
-    def add_episode(self, info: Mapping[Any, Any]) -> None:
-        for name, value, _ in figures(info):
-            value = value.item() if getattr(value, "shape", None) == () else value
-            if isinstance(value, Real):
-                self.add(name, float(value))
+    def add_episode(self, info: Any) -> None:
+        for name, number in numbers_in(info).items():
+            self.add(name, number)
 
     def add_batch(self, infos: Any, ended: Any) -> None:
         """From a vector env's infos, for the envs that are flagged."""
@@ -85,10 +134,14 @@ class Tally(dict[str, tuple[float, float]]):
             self.add_batch(infos["final_info"], ended)
         else:
             for name, value, given in figures(infos):
+                counted = ended if given is None else ended & given
                 kind = getattr(value, "dtype", np.dtype(type(value))).kind
                 if kind in "biuf" and np.shape(value) in ((), ended.shape):
-                    counted = np.isfinite(value) & (ended if given is None else ended & given)
+                    counted = counted & np.isfinite(value)
                     self.add(name, float(np.where(counted, value, 0).sum()), int(counted.sum()))
+                elif isinstance(value, np.ndarray) and value.shape == ended.shape:
+                    for mixed in value[counted]:
+                        self.add_episode({name: mixed})
 
     def merge(self, other: "Tally") -> None:
         for name, (total, count) in other.items():

@@ -9,12 +9,16 @@ from gymnasium.spaces import Space
 from numpy.typing import NDArray
 
 from vecpg.config import MOST_ENVS
+from vecpg.envs.checks import Misfit
 from vecpg.envs.infos import Tally
-from vecpg.errors import EnvError
+from vecpg.errors import EnvError, InputError
 
 Mask = NDArray[np.bool_]
 
 ENV_FAULTS = Exception, SystemExit  # an env that calls sys.exit has not finished the run
+# Added to an env's seed for the global generators' streams: as it is made, and around its steps.
+MAKING, OUTSIDE_EPISODES = 2**31, 2**31 + 2**29
+_NORMALISING_WRAPPERS = "NormalizeObservation", "NormalizeReward", "VecNormalize"
 
 
 class Endings(NamedTuple):
@@ -67,10 +71,9 @@ class Peeking:
 
     _peeked: tuple[int, Start] | None = None
 
-    def peek(self, seed: int) -> str | None:
-        """Where the masks come from, if there are any."""
+    def peek(self, seed: int) -> Start:
         self._peeked = seed, self._reset(seed)
-        return self._peeked[1].mask_source
+        return self._peeked[1]
 
     def reset(self, seed: int | None) -> Start:
         peeked, self._peeked = self._peeked, None
@@ -91,6 +94,8 @@ def env_seed(seed: int, offset: int = 0, *, evaluation: bool = False) -> int:
 
 def env_failure(index: int | None, error: BaseException) -> EnvError:
     """An error that carries the traceback as text, and so can cross to another process."""
+    if isinstance(error, Misfit):
+        return error.blaming(index)
     culprit = "the vector env" if index is None else f"env {index}"
     trace = "".join(traceback.format_exception(error)).rstrip()
     return EnvError(f"{culprit} raised {type(error).__name__}: {error}\n\n{trace}")
@@ -103,14 +108,15 @@ def close_env(env: Any) -> None:
         warnings.warn(f"an env raised {error!r} as it closed", stacklevel=1)
 
 
-def warn_if_normalising(wrapper: Any) -> None:
-    if (name := type(wrapper).__name__) in (
-        "NormalizeObservation",
-        "NormalizeReward",
-        "VecNormalize",
-    ):
-        warnings.warn(
-            f"the statistics of the {name} wrapper are not saved with the policy, and distort "
-            "its evaluation. Remove the wrapper: vecpg normalises both itself.",
-            stacklevel=1,
-        )
+def check_normalising(wrapper: Any, may_refuse: bool = False) -> None:
+    """Refused where vecpg makes the wrapper, as its statistics would be lost with it."""
+    name = type(wrapper).__name__
+    if name not in _NORMALISING_WRAPPERS or not getattr(wrapper, "update_running_mean", True):
+        return
+    message = (
+        f"the statistics of the {name} wrapper are not saved with the policy, and distort its "
+        "evaluation. Remove the wrapper: vecpg normalises both itself."
+    )
+    if may_refuse:
+        raise InputError(message)
+    warnings.warn(message, stacklevel=1)

@@ -1,7 +1,6 @@
 """From observations to the rows that a buffer stores and the networks read."""
 
 import math
-import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +8,13 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
 from numpy.typing import NDArray
 
+from vecpg.envs.checks import LeafCheck, Misfit
 from vecpg.envs.infos import MASK_KEY
 from vecpg.envs.spaces import SUPPORTED, Leaf, choices, leaves
-from vecpg.errors import EnvError, InputError
+from vecpg.errors import InputError
 
 Rows = NDArray[np.float32]
+Origin = NDArray[np.float64]
 
 _LEAST_IMAGE_SIDE = 16  # a smaller grid is read better, and far faster, as a vector
 
@@ -46,32 +47,29 @@ class Part:
         if self.one_hot:
             self.counts, self.starts = choices(self.space)
             self.offsets, self.width = self.counts.cumsum() - self.counts, int(self.counts.sum())
+            self._shifts = self.offsets - self.starts  # from a value to its column
         elif self.is_bytes:
             self.width = -(-self.entries // 4)
-        self.columns = slice(0)
+        self.columns, self.check = slice(0), LeafCheck(leaf)
+        # Whether float32 would round its values, which are then stored as distances from an origin.
+        is_vector = isinstance(self.space, Box) and not self.image_axes
+        self.is_wide = is_vector and not np.can_cast(self.space.dtype, np.float32)
 
     def cells(self, rows: Any, uint8: Any = np.uint8) -> Any:
         """This part of some rows, as a view."""
         own = rows[..., self.columns]
         return own.view(uint8)[..., : self.entries] if self.is_bytes else own
 
-    def write(self, batch: Any, rows: Rows) -> None:
-        cells = self.cells(rows)
-        if self.image_axes and isinstance(batch, list):  # without stacking them first
-            for cell, image in zip(cells, batch, strict=True):
-                cell[...] = np.reshape(image, self.entries)
-            return
-        batch = np.asarray(batch).reshape(len(rows), self.entries)
-        if not self.one_hot:
-            cells[...] = batch
-            return
-        if batch.dtype.kind not in "iub" and np.count_nonzero(batch % 1 != 0):
-            raise ValueError
-        indices = batch.astype(np.int64) - self.starts
-        if np.count_nonzero(indices // self.counts):
-            raise ValueError
-        cells[...] = 0
-        cells[np.arange(len(rows))[:, None], indices + self.offsets] = 1
+    def write(self, batch: Any, rows: Rows, origin: Origin | None) -> None:
+        cells, count = self.cells(rows), len(rows)
+        values = self.check.batch(batch, count).reshape(count, self.entries)
+        if self.one_hot:
+            cells[...] = 0
+            cells[np.arange(count)[:, None], values + self._shifts] = 1
+        elif self.is_wide and origin is not None:
+            cells[...] = values - origin[self.columns]
+        else:
+            cells[...] = values
 
 
 class ObservationCodec:
@@ -81,7 +79,8 @@ class ObservationCodec:
         ------------------------ features -------------------------
 
     A Box is flattened and a discrete value is one-hot. Images of uint8 keep their bytes, four to
-    a column; only the columns before those, `numbers`, can be read as floats.
+    a column; only the columns before those, `numbers`, can be read as floats. The `wide` features,
+    such as those of float64, are stored as distances from an origin, which keeps their precision.
     """
 
     def __init__(
@@ -114,13 +113,20 @@ class ObservationCodec:
         self._place([part for part in self.images if part.is_bytes])
 
         self.normalised = np.zeros(self.features, bool)  # one-hot features stay as they are
+        self.wide = np.zeros(self.features, bool)
         self.normalised[self.time] = True
         for part in vectors:
             self.normalised[part.columns] = isinstance(part.space, Box)
+            self.wide[part.columns] = part.is_wide
+        self.has_wide = bool(self.wide.any())
+        used = {part.leaf.path for part in self.parts}
+        self.unused = [
+            LeafCheck(leaf) for leaf in leaves(space) if leaf.is_supported and leaf.path not in used
+        ]
         # Equal for codecs whose rows can stand in for each other.
         self.signature = self.size, self.numbers, self.mask, self.state, self.actor, self.critic
-        # An observation of this shape is a whole row as it is.
-        self._row_shape = (self.size,) if isinstance(space, Box) and not self.images else False
+        # Whether a row is one observation of floats as it is, which is worth a short cut.
+        self._is_plain = isinstance(space, Box) and space.shape == (self.size,)
 
     def _take(self, width: int) -> slice:
         self.size += width
@@ -142,25 +148,24 @@ class ObservationCodec:
         return all(fits(part.space, theirs.get(part.leaf.path)) for part in parts or self.parts)
 
     def write(
-        self, batch: Any, rows: Rows, first: int | None = None, parts: list[Part] | None = None
+        self, batch: Any, rows: Rows, origin: Origin | None, parts: list[Part] | None = None
     ) -> None:
-        """Encode the envs' own observations into `rows`. They come from envs `first` and up.
+        """Encode the envs' own observations into `rows`, or raise a `Misfit`.
 
         `batch` is a list of observations, or one tree of arrays that have a row per env.
         """
-        part, listed = self.parts[0], isinstance(batch, list)
-        try:
-            if self._row_shape and len(rows) and getattr(batch[0], "shape", 0) == self._row_shape:
-                rows[...] = batch
-                return
-            for part in parts or self.parts:
-                pick = part.leaf.pick
-                part.write(list(map(pick, batch)) if listed else pick(batch), rows)
-        except (ValueError, TypeError, LookupError):
-            index, fault = _misfit(part, batch, len(rows))
-            if first is None:
-                raise InputError(f"got {fault}") from None
-            raise EnvError(f"env {first + index} returned {fault}. Fix one or the other.") from None
+        if not len(rows):
+            return
+        if self._is_plain and (origin is None or not self.has_wide):
+            rows[...] = self.parts[0].check.batch(batch, len(rows))
+            return
+        for part in parts or self.parts:
+            part.write(batch, rows, origin)
+
+    def check_unused(self, batch: Any, count: int) -> None:
+        """Gymnasium's vector envs stack the parts that no network sees too, so those must fit."""
+        for check in self.unused:
+            check.batch(batch, count)
 
     def write_time(self, steps_left: Any, rows: Rows) -> None:
         if self.time_limit is not None:
@@ -172,10 +177,19 @@ class ObservationCodec:
             rows[:, self.time.start] = np.minimum(steps_left, self.time_limit) / self.time_limit
 
     def encode(
-        self, batch: Any, steps_left: Any = None, count: int | None = None, parts: Any = None
+        self,
+        batch: Any,
+        count: int,
+        origin: Origin | None,
+        steps_left: Any = None,
+        parts: Any = None,
     ) -> Rows:
-        rows = np.zeros((len(batch) if count is None else count, self.size), np.float32)
-        self.write(batch, rows, None, parts)
+        """New rows for observations that a user passed in."""
+        rows = np.zeros((count, self.size), np.float32)
+        try:
+            self.write(batch, rows, origin, parts)
+        except Misfit as misfit:
+            raise InputError(f"got {misfit}") from None
         self.write_time(steps_left, rows)
         return rows
 
@@ -222,20 +236,3 @@ def _parts(
         for leaf in usable
         if leaf.name in actor | critic
     ]
-
-
-def _misfit(part: Part, batch: Any, count: int) -> tuple[int, str]:
-    """The first env whose observation cannot be written, and what is wrong with it."""
-    named = f" for {part.leaf.name}" if part.leaf.path else ""
-    for index in range(count):
-        try:
-            own = part.leaf.pick(batch[index] if isinstance(batch, list) else batch)
-        except (TypeError, LookupError):
-            return index, f"an observation that lacks the part {part.leaf.name}"
-        try:
-            own = own if isinstance(batch, list) else own[index]
-            part.write([own], np.zeros((1, part.columns.stop), np.float32))
-        except (ValueError, TypeError, LookupError):
-            shown = reprlib.repr(own)
-            return index, f"the observation {shown}{named}, which does not fit {part.space}"
-    return 0, f"a batch{named} that does not have {count} members of {part.space}"

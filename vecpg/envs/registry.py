@@ -3,6 +3,7 @@
 import ast
 import importlib
 import importlib.util
+import inspect
 import os
 import pickle
 import sys
@@ -18,6 +19,7 @@ import gymnasium as gym
 from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
+from vecpg.envs.global_generators import GlobalStreams
 from vecpg.errors import InputError
 
 _PACKAGES = {
@@ -32,6 +34,14 @@ def imported(module: str) -> Any:
     """A module that is installed, or else one in the current folder."""
     if module not in sys.modules and not importlib.util.find_spec(module.partition(".")[0]):
         sys.path.extend({os.getcwd()} - {*sys.path})
+    return _import_repeatably(module)
+
+
+def _import_repeatably(module: str) -> Any:
+    """What a module draws at random as it loads is then the same in every run and process."""
+    if module not in sys.modules:
+        with GlobalStreams(0).installed():
+            importlib.import_module(module)
     return importlib.import_module(module)
 
 
@@ -41,16 +51,23 @@ def find_wrapper(text: str) -> Callable[..., Any]:
     module, _, name = path.strip().replace(":", ".").rpartition(".")
     try:
         wrapper = getattr(imported(module or "gymnasium.wrappers"), name)
+    except Exception as error:  # importing runs the module, which can raise anything
+        raise InputError(f"cannot find the wrapper {path}: {error}") from error
+    try:
         call: Any = ast.parse(f"_{bracket}{rest}" if bracket else "_()", mode="eval").body
+        if not isinstance(call.func, ast.Name) or not all(word.arg for word in call.keywords):
+            raise ValueError
         args = [ast.literal_eval(argument) for argument in call.args]
         kwargs = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-    except (ImportError, AttributeError) as error:
-        raise InputError(f"cannot find the wrapper {path}: {error}") from error
-    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+    except (SyntaxError, ValueError, TypeError, AttributeError, MemoryError, RecursionError):
         raise InputError(f"the arguments in {text} must be literals, such as (size=4)") from None
     # A run's config names its wrappers, so anything else would let a file call any function.
     if not (isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper)):
         raise InputError(f"{path} is not a subclass of gymnasium.Wrapper")
+    try:
+        inspect.signature(wrapper).bind(None, *args, **kwargs)
+    except TypeError as error:
+        raise InputError(f"the arguments in {text} do not fit the wrapper: {error}") from None
     return partial(_wrapped, wrapper, args, kwargs)
 
 
@@ -87,8 +104,10 @@ def _portable(spec: EnvSpec) -> EnvSpec:
 
 
 def load_entry_point(entry_point: Any) -> Any:
-    is_name = isinstance(entry_point, str)
-    return registration.load_env_creator(entry_point) if is_name else entry_point
+    if not isinstance(entry_point, str):
+        return entry_point
+    _import_repeatably(entry_point.partition(":")[0])
+    return registration.load_env_creator(entry_point)
 
 
 def packed_registry() -> list[bytes]:

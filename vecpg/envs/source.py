@@ -1,5 +1,6 @@
-"""How to make one env, from an id or a function. A source can be sent to another process."""
+"""How to make one env, from an id or from functions. A source can be sent to another process."""
 
+import reprlib
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,28 +14,52 @@ from gymnasium.envs.registration import EnvSpec
 from vecpg.config import Config
 from vecpg.envs import atari
 from vecpg.envs.compiled import CompiledEnv
-from vecpg.envs.fingerprint import fingerprint
-from vecpg.envs.foreign import OlderApi, is_batched
-from vecpg.envs.interface import ENV_FAULTS, Description, env_failure, warn_if_normalising
+from vecpg.envs.foreign import OlderApi, is_batched, layers_of
+from vecpg.envs.global_generators import GlobalStreams, branch, seed_process
+from vecpg.envs.instance import Instance
+from vecpg.envs.interface import (
+    ENV_FAULTS,
+    MAKING,
+    OUTSIDE_EPISODES,
+    Description,
+    check_normalising,
+    close_env,
+    env_failure,
+    env_seed,
+)
+from vecpg.envs.recorded_score import with_recorded_score
 from vecpg.envs.registry import find_spec, find_wrapper, load_entry_point
-from vecpg.errors import InputError, VecpgError
+from vecpg.envs.shared_state import SharedState
+from vecpg.errors import EnvError, InputError, VecpgError
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "phys2d": "jax", "tabular": "jax"}
+ONE_PER_PROCESS = (
+    "If the simulator allows one instance per process, use --vectorization workers with as many "
+    "--num-workers as --num-envs."
+)
 
 
 @dataclass(frozen=True)
 class EnvSource:
-    maker: EnvSpec | Callable[..., Any]
+    maker: EnvSpec | Callable[..., Any] | tuple[Callable[..., Any], ...]  # or a function per env
     kwargs: dict[str, Any] = field(default_factory=dict)
     max_episode_steps: int | None = None
     wrappers: tuple[Callable[..., Any], ...] = ()
     timeout_key: str | None = None
+    first_seed: int = 0  # that of env 0's first reset
+    reads_masks: bool = True
+    is_for_evaluation: bool = False
+    is_for_new_run: bool = False
 
     @classmethod
-    def for_training(cls, env: Any, config: Config) -> "EnvSource":
+    def for_training(cls, env: Any, config: Config, rank: int = 0) -> "EnvSource":
         """`env` is None where the config has an id."""
         own = config.env_kwargs, config.max_episode_steps, config.wrappers, config.timeout_key
-        return cls.of(config.env_id or env, *own)
+        return replace(
+            cls.of(config.env_id or env, *own),
+            first_seed=env_seed(config.seed, rank * config.num_envs),
+            reads_masks=config.action_masks,
+        )
 
     @classmethod
     def for_evaluation(cls, env: Any, config: Config, eval_env: Any = None) -> "EnvSource":
@@ -42,9 +67,8 @@ class EnvSource:
         other, kwargs = eval_env or config.eval_env_id, config.eval_env_kwargs
         limit = config.eval_max_episode_steps or (None if other else config.max_episode_steps)
         kwargs = kwargs if other else config.env_kwargs | kwargs
-        return cls.of(
-            other or config.env_id or env, kwargs, limit, config.wrappers, config.timeout_key
-        )
+        wrappers = config.wrappers if config.eval_wrappers is None else config.eval_wrappers
+        return cls.of(other or config.env_id or env, kwargs, limit, wrappers, config.timeout_key)
 
     @classmethod
     def of(
@@ -60,15 +84,27 @@ class EnvSource:
                 "one env cannot be stepped as many. Pass a function that makes it, such as "
                 "lambda: gymnasium.make(...)."
             )
-        if not (isinstance(env, str | EnvSpec) or callable(env)):
+        if isinstance(env, list | tuple) and env and all(map(callable, env)):
+            env = tuple(env)
+        elif not (isinstance(env, str | EnvSpec) or callable(env)):
             raise InputError(
-                f"expected an env id, a function that makes an env, or a VectorEnv; got {env!r}"
+                "expected an env id, a function that makes an env, a list of such functions, or a "
+                f"VectorEnv; got {reprlib.repr(env)}"
             )
-        if "max_episode_steps" in kwargs and not callable(env):
+        if "max_episode_steps" in kwargs and isinstance(env, str | EnvSpec):
             raise InputError("set the time limit with --max-episode-steps, not in the env's kwargs")
         maker = find_spec(env) if isinstance(env, str) else env
         found = tuple(own if callable(own) else find_wrapper(own) for own in wrappers)
         return cls(maker, kwargs, max_episode_steps, found, timeout_key)
+
+    def evaluating(self, seed: int, reads_masks: bool) -> "EnvSource":
+        first_seed = env_seed(seed, evaluation=True)
+        return replace(self, first_seed=first_seed, reads_masks=reads_masks, is_for_evaluation=True)
+
+    @property
+    def size(self) -> int | None:
+        """The number of envs, if each has a function of its own."""
+        return len(self.maker) if isinstance(self.maker, tuple) else None
 
     @property
     def is_changed(self) -> bool:
@@ -82,9 +118,29 @@ class EnvSource:
         is_standard = atari.is_atari(spec) and not self.wrappers
         return is_standard or (isinstance(spec, EnvSpec) and spec.entry_point is None)
 
-    def fingerprint(self) -> dict[str, str]:
-        found: dict[str, str] = self.guarded(partial(fingerprint, self.maker, *self.wrappers), 0)
-        return found
+    def shared_state(self, envs: Sequence[Any] = (), **other_code: Any) -> SharedState:
+        """A snapshot. `envs` that are already made show classes that the source does not name."""
+        maker, kwargs = self.maker, [self.kwargs]
+        if isinstance(spec := maker, EnvSpec):
+            entry_points = spec.entry_point, *(own.entry_point for own in spec.additional_wrappers)
+            maker = self.guarded(lambda: tuple(map(load_entry_point, entry_points)), None)
+            kwargs.append(spec.kwargs)
+        layers = (type(layer) for env in envs for layer in layers_of(env))
+        classes = [kind for kind in dict.fromkeys(layers) if kind.__module__[:6] != "vecpg."]
+        return SharedState(
+            function=maker, kwargs=kwargs, wrappers=self.wrappers, classes=classes, **other_code
+        )
+
+    def enter_process(self, first: int, branches: bool = True) -> None:
+        """Give a process whose envs start at index `first` random numbers of its own."""
+        seed_process(OUTSIDE_EPISODES + self.first_seed + first)
+        if first and branches:
+            self.branch_generators(first)
+
+    def branch_generators(self, index: int) -> None:
+        """Each process has a copy of a generator that envs share, and all would draw alike."""
+        for generator in self.shared_state().generators:
+            branch(generator, index)
 
     @property
     def name(self) -> str:
@@ -108,8 +164,36 @@ class EnvSource:
         return replace(maker, max_episode_steps=limit or maker.max_episode_steps)
 
     def make(self, index: int = 0) -> gym.Env[Any, Any]:
-        env: gym.Env[Any, Any] = self.guarded(self.definition or self._make, index)
-        return env
+        env: gym.Env[Any, Any]
+        if self._is_gymnasiums:
+            env = self.guarded(partial(self._make, index), index)
+            return env
+        with GlobalStreams(MAKING + self.first_seed + index):
+            env = self.guarded(self.definition or partial(self._make, index), index)
+        try:
+            for layer in layers_of(env):
+                check_normalising(layer, self.is_for_new_run)
+        except InputError:
+            close_env(env)
+            raise
+        return Instance(with_recorded_score(env) if self.is_for_evaluation else env)
+
+    def make_more(self, envs: list[gym.Env[Any, Any]], indices: range) -> None:
+        """Add envs to those of this process. If one cannot be made, all are closed."""
+        try:
+            envs.extend(map(self.make, indices))
+        except BaseException as error:
+            if envs and isinstance(error, EnvError):
+                error = EnvError(f"{error}\n\n{ONE_PER_PROCESS}")
+            while envs:
+                close_env(envs.pop())
+            raise error
+
+    @property
+    def _is_gymnasiums(self) -> bool:
+        """Its envs are new objects that draw from their own generators."""
+        is_own = str(getattr(self.maker, "entry_point", "")).startswith("gymnasium.")
+        return is_own and not (self.wrappers or getattr(self.maker, "additional_wrappers", ()))
 
     def guarded(self, make: Callable[[], Any], index: int | None) -> Any:
         """Call `make`, and turn what it raises into an error that names the remedy."""
@@ -128,11 +212,12 @@ class EnvSource:
                 raise InputError(f"cannot make {self.name}: {cause}. Check its kwargs.") from error
             raise env_failure(index, error) from error
 
-    def _make(self) -> gym.Env[Any, Any]:
-        env = self._from_spec(self.maker) if isinstance(self.maker, EnvSpec) else self._from_call()
+    def _make(self, index: int) -> gym.Env[Any, Any]:
+        maker = self.maker[index] if isinstance(self.maker, tuple) else self.maker
+        env = self._from_spec(maker) if isinstance(maker, EnvSpec) else self._from_call(maker)
         for wrap in self.wrappers:
             env = wrap(env)
-        return env
+        return OlderApi(env, self.timeout_key) if self.wrappers else env  # they may mark timeouts
 
     def _from_spec(self, spec: EnvSpec) -> gym.Env[Any, Any]:
         if spec.entry_point is None:
@@ -148,8 +233,8 @@ class EnvSource:
             spec = replace(spec, entry_point=partial(self._created, creator))
         return gym.make(spec, max_episode_steps=self.max_episode_steps, **self.kwargs)
 
-    def _from_call(self) -> gym.Env[Any, Any]:
-        env, limit = self._created(self.maker, **self.kwargs), self.max_episode_steps
+    def _from_call(self, function: Callable[..., Any]) -> gym.Env[Any, Any]:
+        env, limit = self._created(function, **self.kwargs), self.max_episode_steps
         require_reachable(limit, describe(env).time_limit)
         return gym.wrappers.TimeLimit(env, limit) if limit else env
 
@@ -164,12 +249,8 @@ class EnvSource:
 
 
 def describe(env: gym.Env[Any, Any]) -> Description:
-    limits, layer = [], env
-    while isinstance(layer, gym.Wrapper):
-        if isinstance(layer, gym.wrappers.TimeLimit):
-            limits.append(layer._max_episode_steps)
-        warn_if_normalising(layer)
-        layer = layer.env
+    timers = [layer for layer in layers_of(env) if isinstance(layer, gym.wrappers.TimeLimit)]
+    limits = [timer._max_episode_steps for timer in timers]
     return Description(env.observation_space, env.action_space, min(limits, default=None))
 
 

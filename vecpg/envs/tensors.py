@@ -17,11 +17,13 @@ class TensorCodec(nn.Module):
     """Static shapes and no branch on data, so nothing here waits for the device."""
 
     units: Tensor
+    origin: Tensor  # of the wide features
 
     def __init__(self, observations: ObservationCodec, actions: ActionCodec) -> None:
         super().__init__()
         self._observations, self._actions = observations, actions
         self.register_buffer("units", torch.tensor(actions.units))
+        self.register_buffer("origin", torch.zeros(observations.features, dtype=torch.float64))
         for part in (own for own in observations.parts if own.one_hot):
             entries = np.repeat(np.arange(part.entries), part.counts)
             values = np.arange(part.width) + (part.starts - part.offsets)[entries]
@@ -30,6 +32,8 @@ class TensorCodec(nn.Module):
     def cells(self, part: Part, batch: Tensor) -> Tensor:
         """[B, ...] of one leaf as the [B, width] that its columns hold."""
         batch = batch.reshape(-1, part.entries)
+        if part.is_wide:
+            return (batch.double() - self.origin[part.columns]).float()
         if not part.one_hot:
             return batch if part.is_bytes else batch.float()
         table = self.get_buffer(_table_name(part))

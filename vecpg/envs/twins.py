@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 from dataclasses import replace
 from math import cos, inf, pi, sin
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from numba.extending import register_jitable
 from numpy.random import Generator
 
 from vecpg.envs.compiled import CompiledEnv, Observation, State
-from vecpg.envs.fingerprint import described
+from vecpg.envs.shared_state import SharedState
 from vecpg.envs.source import EnvSource
 
 CARTPOLE_SPREAD = 0.05  # of each number at the start
@@ -193,30 +192,24 @@ def twin_of(source: EnvSource) -> CompiledEnv | None:
     spec = source.maker
     if not isinstance(spec, EnvSpec) or source.is_changed or spec.kwargs:
         return None
-    if spec.additional_wrappers or str(spec.entry_point) not in TWINS or is_patched(source):
+    if spec.additional_wrappers or not has_twin(source) or is_patched(source):
         return None
     limit = source.max_episode_steps or spec.max_episode_steps
     return replace(TWINS[str(spec.entry_point)], max_episode_steps=limit)
 
 
+def has_twin(source: EnvSource) -> bool:
+    return str(getattr(source.maker, "entry_point", "")) in TWINS
+
+
 def is_patched(source: EnvSource) -> bool:
     """Whether this process changed a classic control env, as in `AcrobotEnv.LINK_MASS_1 = 2`."""
-    entry_point = str(getattr(source.maker, "entry_point", ""))
-    if entry_point not in TWINS:
+    if not has_twin(source):
         return False
-    module_name, name = entry_point.split(":")
+    module_name, name = str(getattr(source.maker, "entry_point", "")).split(":")
     live = importlib.import_module(module_name)
     assert live.__spec__ and live.__spec__.loader
     fresh = importlib.util.module_from_spec(live.__spec__)
     live.__spec__.loader.exec_module(fresh)
-    pairs = [(live, fresh), (getattr(live, name), getattr(fresh, name))]
-    return any(_contents(now) != _contents(before) for now, before in pairs)
-
-
-def _contents(namespace: Any) -> dict[str, Any]:
-    """The code and the constants in a module or a class."""
-    return {
-        name: described(value)
-        for name, value in vars(namespace).items()
-        if isinstance(value, FunctionType | int | float | str | list)
-    }
+    now, before = (SharedState(env=getattr(module, name)) for module in (live, fresh))
+    return now.checksums != before.checksums

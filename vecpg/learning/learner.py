@@ -2,9 +2,11 @@
 
 import math
 import time
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
 
 from vecpg import formulas, returns
 from vecpg.config import LEARNER_OPTIONS, OPTIONS
@@ -12,7 +14,7 @@ from vecpg.defaults import resolve
 from vecpg.devices import checked_device, traits_of
 from vecpg.engines.interface import Actor, Batch, Engine, Moments, Objective
 from vecpg.errors import InputError, diverged
-from vecpg.files import Archive
+from vecpg.files import Archive, are_counts, are_numbers, require
 from vecpg.learning.plans import Planner
 from vecpg.learning.timeouts import TimeoutGauge
 from vecpg.learning.work import Work
@@ -22,6 +24,10 @@ from vecpg.rollout.buffer import RolloutBuffer, flat
 
 if TYPE_CHECKING:
     from vecpg.engines.torch_engine import ExtraLoss
+
+# The entropy bonus would raise a standard deviation for ever. At twice the width of the bounds,
+# which are -1 and 1, nearly every draw is clipped to one of them, and more explores no further.
+_MOST_STD, _MOST_UNBOUNDED_STD = 4.0, 100.0
 
 
 class Losses(NamedTuple):
@@ -71,7 +77,8 @@ class Learner:
         clip_coef = config.clip_coef if config.algo == "ppo" else math.inf
         self._objective = Objective(clip_coef, config.ent_coef, config.max_grad_norm)
         self._normalises = config.norm_obs and bool(policy.observation_codec.normalised.any())
-        self._steps_together = config.algo == "ppo" or bool(extra_loss or policy.weight_groups()[2])
+        self._value_head = list(policy.critic.head.parameters())
+        self._log_std, self._most_log_std = policy.actor.log_std, _most_log_std(policy)
         returns.loop_for(np.float32)  # compiled now, not inside the first update
 
     @property
@@ -82,13 +89,25 @@ class Learner:
     def estimate(self, buffer: RolloutBuffer) -> Estimates:
         """The advantages and the critic's targets for a rollout, before any standardising."""
         work = self._work_for(buffer)
-        return self._estimate(work, work.open(buffer))[0]
+        with self.holding():
+            return self._estimate(work, work.open(buffer))[0]
 
     def update(self, buffer: RolloutBuffer, progress: float = 0.0) -> Losses | None:
         """Learn from a full buffer; None if there was nothing to learn from.
 
         `progress` runs from 0 to 1 over training, and anneals the learning rates.
         """
+        with self.holding():
+            losses = self._update(buffer, progress)
+        if self._normalises and (codec := self.policy.observation_codec).has_wide:
+            self.policy.observation_normaliser.recentre(codec.wide)
+        return losses
+
+    def holding(self) -> AbstractContextManager[None]:
+        """Around many updates, this spares the engine handing the weights back after each."""
+        return self._engine.holding()
+
+    def _update(self, buffer: RolloutBuffer, progress: float) -> Losses | None:
         started, work = time.perf_counter(), self._work_for(buffer)
         buffer = work.open(buffer)
         if not work.count:
@@ -133,13 +152,16 @@ class Learner:
             raise InputError(
                 "this run had an extra loss, and files hold no code: pass extra_loss= again"
             )
-        moments = {
-            parameter: Moments(*(arrays[f"adam/{field}/{name}"] for field in Moments._fields))
-            for name, parameter in self.policy.named_parameters()
-            if f"adam/steps/{name}" in arrays
-        }
+        parameters, moments = dict(self.policy.named_parameters()), {}
+        for name in {key.split("/", 2)[2] for key in arrays if key.startswith("adam/")}:
+            stored = Moments(*(arrays[f"adam/{field}/{name}"] for field in Moments._fields))
+            _require_sound(stored, parameters[name], name)
+            moments[parameters[name]] = stored
         self._engine.restore(moments)
-        self.gradient_steps, self.seconds = description["gradient_steps"], description["seconds"]
+        self.gradient_steps, seconds = description["gradient_steps"], description["seconds"]
+        self.seconds = {phase: seconds[phase] for phase in self.seconds}
+        require(are_counts(self.gradient_steps), "the number of gradient steps")
+        require(are_numbers(*self.seconds.values(), least=0), "the time taken")
         self.timeouts.restore(description["timeouts"])
         self._planner.restore(description["shuffles"])
 
@@ -160,6 +182,7 @@ class Learner:
 
     def _work_for(self, buffer: RolloutBuffer) -> Work:
         buffer.require_fit(self.actor)
+        buffer.move_origin(self.actor.origin)
         on_device = self.config.device != "cpu" or not isinstance(buffer.valid, np.ndarray)
         if on_device not in self._works:
             kind: Any = Work
@@ -213,7 +236,8 @@ class Learner:
         target_variance = own.moments[2, 0] * 1
         own.merge(advantages[:, None], work.valid)
         count, mean, variance = own.moments[:, 0]
-        if config.norm_reward:
+        # The head has to follow a change of units, so a frozen one keeps them.
+        if config.norm_reward and all(weights.requires_grad for weights in self._value_head):
             self._merge_targets(work, targets)
         targets -= work.targets.numbers[0, 0]
         targets *= work.targets.numbers[1, 0]
@@ -238,16 +262,19 @@ class Learner:
 
     def _train(self, work: Work, buffer: RolloutBuffer, batch: Batch, rate_share: float) -> Any:
         config, totals = self.config, 0
-        minibatches = config.num_minibatches if self._steps_together else config.critic_minibatches
+        together = config.algo == "ppo" or bool(self._extra_loss) or self._engine.shares_weights
+        minibatches = config.num_minibatches if together else config.critic_minibatches
         actor_rate = rate_share * config.learning_rate
         critic_rate = rate_share * config.critic_learning_rate
         for critic in work.plans(buffer, config.update_epochs, minibatches, critic_rate):
-            if self._steps_together:
+            if together:
                 actor = critic._replace(learning_rate=actor_rate)
             else:
                 (actor,) = work.plans(buffer, 1, 1, actor_rate)
             totals = totals + self._engine.train(batch, self._objective, actor, critic)
             self.gradient_steps += len(actor.bounds) - 1
+        if self._log_std is not None and self._log_std.requires_grad:
+            self._log_std.data.clamp_(max=self._most_log_std)
         return totals
 
     def _losses(self, figures: list[float]) -> Losses:
@@ -263,6 +290,25 @@ class Learner:
         self.timeouts.add(None if blind else (terminal, last_value), variance * count)
         explained = 1 - variance / target_variance if target_variance else 0.0
         return Losses._make([*means, extra if self._extra_loss else None, explained])
+
+
+def _most_log_std(policy: Policy) -> Any:
+    """A policy that starts higher may stay as high."""
+    if policy.actor.log_std is None:
+        return None
+    most = np.where(policy.action_codec.is_bounded, _MOST_STD, _MOST_UNBOUNDED_STD)
+    ceiling = torch.tensor(np.log(most), dtype=torch.float32).to(policy.device)
+    return ceiling.maximum(policy.actor.log_std.detach()).clamp(max=math.log(_MOST_UNBOUNDED_STD))
+
+
+def _require_sound(moments: Moments, parameter: Any, name: str) -> None:
+    shapes = moments.mean.shape, moments.square.shape, moments.steps.shape
+    require(
+        shapes == (parameter.shape, parameter.shape, ()), f"the shape of Adam's state for {name}"
+    )
+    are_finite = all(np.isfinite(array.astype(np.float32)).all() for array in moments)
+    is_sound = are_finite and (moments.square >= 0).all() and 0 <= moments.steps < 2**62
+    require(is_sound, f"Adam's state for {name}")
 
 
 def _in_reward_units(outputs: Any, work: Work) -> Any:

@@ -1,5 +1,6 @@
 """Running means and variances, for observations, value targets and advantages."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,21 @@ from vecpg.jit import Doubles2D, Flags, Floats2D, Rows, inlined, kernel, uncheck
 from vecpg.ranks import ALONE, Team
 
 FOREVER = 1e30  # a memory that forgets nothing; unlike infinity, 0 times it is 0
+_SAMPLED_ROWS = 512  # enough to tell where most of a batch lies
 
 _merged, _inverse_spread = inlined(formulas.merged_moments), inlined(formulas.inverse_spread)
+_observation_scale, _is_upsetting = (
+    inlined(formulas.observation_scale),
+    inlined(formulas.is_upsetting),
+)
 
 
 class RunningMoments:
-    """Updates a `Normaliser`'s arrays in place, for the `chosen` features or for all.
+    """Updates a `Normaliser`'s arrays in place. Earlier samples count as at most `memory` times
+    the new ones.
 
-    Earlier samples count as at most `memory` times the new ones.
+    With `chosen`, these are the features of observations. Their outliers are clipped before they
+    count, so that one cannot flatten a feature for good. Any other numbers count exactly.
     """
 
     def __init__(
@@ -24,26 +32,42 @@ class RunningMoments:
         moments: Any,
         numbers: Any,
         memory: float,
-        limit: float,
         chosen: Flags | None = None,
         team: Team = ALONE,
     ) -> None:
         self.moments, self.numbers = moments, numbers
-        self._memory, self._limit, self._team = memory, limit, team
+        self._memory, self._team, self._are_observations = memory, team, chosen is not None
+        self._limit = formulas.OBSERVATION_LIMIT if self._are_observations else math.inf
         self._chosen = np.ones(moments.shape[1], bool) if chosen is None else chosen
         places = np.flatnonzero(self._chosen)
         self._first, self._stop = (int(places[0]), int(places[-1]) + 1) if len(places) else (0, 0)
         self._batch = np.zeros((3, self._stop - self._first))
+        self._upset = np.zeros(self._stop - self._first, bool)
+        self._unbounded = np.repeat([[-np.inf], [np.inf]], len(self._upset), 1)
 
     def merge(self, data: Floats2D, rows: Rows) -> None:
         """Take in these rows of `data`, and those of every other rank."""
-        _measure(data, rows, self._first, self._batch)
+        _measure(data, rows, self._first, self._unbounded, self._batch)
+        if self._are_observations and _find_upset(
+            self._batch, self.moments, self._first, self._chosen, self._upset
+        ):
+            _measure(data, rows, self._first, self._plausible_bounds(data, rows), self._batch)
         if self._team.size > 1:
             self._batch[...] = self._pooled(
                 self._batch, np.zeros((self._team.size, *self._batch.shape))
             )
-        own = self._first, self._chosen, self._memory, self._limit
+        own = self._first, self._chosen, self._memory, self._limit, self._are_observations
         _absorb(self._batch, self.moments, self.numbers, *own)
+
+    def _plausible_bounds(self, data: Floats2D, rows: Rows) -> Doubles2D:
+        columns, bounds = self._first + np.flatnonzero(self._upset), self._unbounded.copy()
+        sample = np.sort(data[rows[:: _sampling_stride(len(rows))], columns[:, None]])
+        trimmed = _trimmed(np.array(sample.shape[1]))
+        ends = sample[:, [trimmed, -1 - trimmed]].T.astype(np.float64)
+        bounds[:, self._upset] = formulas.plausible_range(
+            ends[0], ends[1], self.moments[:, columns]
+        )
+        return bounds
 
     def _pooled(self, batch: Any, table: Any) -> Any:
         """The moments of all ranks' batches, merged in one order so that all get the same bits."""
@@ -66,52 +90,104 @@ class TensorMoments(RunningMoments):
         own = slice(self._first, self._stop)
         if self._flags is None:
             self._flags = torch.from_numpy(self._chosen[own]).to(data.device)
-        data, valid, count = data[: len(rows), own], rows[:, None], rows.sum()
-        share = 1 / count.clamp(min=1).double()
-        # Sums of distances from a point among the data lose no precision far from zero.
-        origin = (data.where(valid, 0).sum(0) * share).float()
-        distances = (data - origin).where(valid, 0).double()
-        offset = distances.sum(0) * share
-        variance = (distances.square().sum(0) * share - offset**2).clamp(min=0)
-        batch = torch.stack([count.expand_as(offset), origin + offset, variance])
+        data, old = data[: len(rows), own], self.moments[:, own]
+        batch = _tensor_moments(data, rows)
+        if self._are_observations:
+            is_upset = formulas.is_upsetting(
+                old[2], formulas.merged_moments(old, batch, FOREVER)[2]
+            )
+            clipped = data.clamp(*(end.float() for end in _tensor_bounds(data, rows, old)))
+            batch = _tensor_moments(clipped, rows).where(is_upset, batch)
         if self._team.size > 1:
             batch = self._pooled(batch, batch.new_zeros(self._team.size, *batch.shape))
-        moments = torch.stack(formulas.merged_moments(self.moments[:, own], batch, self._memory))
+        moments = torch.stack(formulas.merged_moments(old, batch, self._memory))
         scale = formulas.inverse_spread(moments[1], moments[2])
+        if self._are_observations:
+            scale = formulas.observation_scale(scale, moments[1], moments[2])
         numbers = torch.stack([moments[1], scale, torch.full_like(scale, self._limit)])
         changes = self._flags & (batch[0] > 0)
         for held, new in ((self.moments, moments), (self.numbers, numbers)):
             held[:, own] = new.to(held.dtype).where(changes, held[:, own])
 
 
+def _sampling_stride(rows: int) -> int:
+    return rows // _SAMPLED_ROWS | 1  # odd, so that it does not keep to a few envs
+
+
+def _trimmed(count: Any) -> Any:
+    """How many of a sample's lowest numbers, and of its highest, may be outliers: 1%."""
+    return count // 100 + ((count > 2) & (count < 100))
+
+
+def _tensor_moments(data: Any, rows: Any) -> Any:
+    import torch
+
+    valid, count = rows[:, None], rows.sum()
+    share = 1 / count.clamp(min=1).double()
+    # Sums of distances from a point among the data lose no precision far from zero.
+    origin = (data.where(valid, 0).sum(0, dtype=torch.float64) * share).float()
+    distances = (data - origin).where(valid, 0).double()
+    offset = distances.sum(0) * share
+    variance = (distances.square().sum(0) * share - offset**2).clamp(min=0)
+    return torch.stack([count.expand_as(offset), origin + offset, variance])
+
+
+def _tensor_bounds(data: Any, rows: Any, old: Any) -> tuple[Any, Any]:
+    stride = _sampling_stride(len(rows))
+    sample = data[::stride].where(rows[::stride, None], math.inf).sort(0).values.double()
+    count = rows[::stride].sum()[None]
+    trimmed = _trimmed(count)
+    low, high = (sample[place][0] for place in (trimmed, (count - 1 - trimmed).clamp(min=0)))
+    least, most = formulas.plausible_range(low, high, old)
+    return least.where(count > 0, -math.inf), most.where(count > 0, math.inf)
+
+
 @unchecked
 @kernel
-def _measure(data: Floats2D, rows: Rows, first: int, batch: Doubles2D) -> None:
-    size = batch.shape[1]
-    counts, distances, squares = batch[0], batch[1], batch[2]
-    for i in range(size):
-        counts[i], distances[i], squares[i] = len(rows), 0, 0
-    if not len(rows):
-        return
+def _find_upset(
+    batch: Doubles2D, moments: Doubles2D, first: int, chosen: Flags, upset: Flags
+) -> bool:
+    """Flag the features that may have outliers, and return whether there are any."""
+    found = False
+    for i in range(len(upset)):
+        variance = _merged(moments[:, first + i], batch[:, i], FOREVER)[2]
+        upset[i] = chosen[first + i] and _is_upsetting(moments[2, first + i], variance)
+        found |= upset[i]
+    return found
+
+
+@unchecked
+@kernel
+def _measure(data: Floats2D, rows: Rows, first: int, bounds: Doubles2D, batch: Doubles2D) -> None:
+    """The count, mean and variance of these rows, each number clipped to its feature's bounds."""
+    size, low, high = batch.shape[1], bounds[0], bounds[1]
     # Sums of distances from one of the rows lose no precision on features far from zero.
-    origin = data[rows[0], first:]
+    starts, distances, squares = batch[0], batch[1], batch[2]
+    for i in range(size):
+        starts[i] = (
+            formulas.clip(np.float64(data[rows[0], first + i]), low[i], high[i]) if len(rows) else 0
+        )
+        distances[i] = squares[i] = 0
     if size < 8:  # too few to vectorise, so keep each feature's sums in registers
         for i in range(size):
             distance_sum = square_sum = 0.0
+            start, least, most = starts[i], low[i], high[i]
             for row in rows:
-                distance = float(data[row, first + i]) - np.float64(origin[i])
+                distance = formulas.clip(np.float64(data[row, first + i]), least, most) - start
                 distance_sum, square_sum = distance_sum + distance, square_sum + distance**2
             distances[i], squares[i] = distance_sum, square_sum
     else:
         for row in rows:
             features = data[row, first:]
             for i in range(size):
-                distance = np.float64(features[i]) - origin[i]
+                distance = formulas.clip(np.float64(features[i]), low[i], high[i]) - starts[i]
                 distances[i] += distance
                 squares[i] += distance**2
+    count = max(len(rows), 1)
     for i in range(size):
-        offset = distances[i] / len(rows)
-        batch[1, i], batch[2, i] = origin[i] + offset, max(squares[i] / len(rows) - offset**2, 0.0)
+        offset = distances[i] / count
+        mean, variance = starts[i] + offset, max(squares[i] / count - offset**2, 0.0)
+        batch[0, i], batch[1, i], batch[2, i] = len(rows), mean, variance
 
 
 @unchecked
@@ -124,13 +200,13 @@ def _absorb(
     chosen: Flags,
     memory: float,
     limit: float,
+    are_observations: bool,
 ) -> None:
     for i in range(first, first + batch.shape[1]):
         if chosen[i]:
             count, mean, variance = _merged(moments[:, i], batch[:, i - first], memory)
             moments[0, i], moments[1, i], moments[2, i] = count, mean, variance
-            numbers[0, i], numbers[1, i], numbers[2, i] = (
-                mean,
-                _inverse_spread(mean, variance),
-                limit,
-            )
+            scale = _inverse_spread(mean, variance)
+            if are_observations:
+                scale = _observation_scale(scale, mean, variance)
+            numbers[0, i], numbers[1, i], numbers[2, i] = mean, scale, limit

@@ -1,10 +1,12 @@
 """What a run's own timeouts are worth: how far the inexact treatments would move its targets."""
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecpg.files import are_numbers, require
 from vecpg.jit import Doubles, Flags2D, Floats, Floats2D, Ints, kernel
 from vecpg.rollout.buffer import RolloutBuffer
 
@@ -32,7 +34,10 @@ class TimeoutGauge:
         return [self._is_blind, self._squares.tolist(), self._reported.tolist()]
 
     def restore(self, state: list[Any]) -> None:
-        self._is_blind, self._squares[:], self._reported[:] = state
+        is_blind, squares, reported = state
+        require(are_numbers(*squares, *reported, least=0), "the timeout report")
+        require(all(map(operator.ge, squares, reported)), "the timeout report")
+        self._is_blind, self._squares[:], self._reported[:] = bool(is_blind), squares, reported
 
     def overall(self) -> Shifts | None:
         return self._shifts(self._squares)

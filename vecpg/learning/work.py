@@ -1,12 +1,10 @@
 """The learner's work on a rollout of NumPy arrays: lists of valid rows, and compiled loops."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from vecpg import formulas
 from vecpg.config import Config
 from vecpg.engines.interface import Engine, Plan
 from vecpg.learning.plans import Planner
@@ -31,17 +29,9 @@ class Work:
         self._config, self._engine, self._planner, self._team = config, engine, planner, team
         self._span = config.memory_steps if policy.observation_codec.state_size else 1
         kind, chosen = self.moments_kind, policy.observation_codec.normalised
-        self.observations = kind(
-            *self._held(policy.observation_normaliser),
-            FOREVER,
-            formulas.OBSERVATION_LIMIT,
-            chosen,
-            team,
-        )
-        self.targets = kind(
-            *self._held(policy.value_normaliser), _TARGET_MEMORY, math.inf, None, team
-        )
-        self.batch = kind(*self._held(Normaliser(1)), 0.0, math.inf, None, team)
+        self.observations = kind(*self._held(policy.observation_normaliser), FOREVER, chosen, team)
+        self.targets = kind(*self._held(policy.value_normaliser), _TARGET_MEMORY, None, team)
+        self.batch = kind(*self._held(Normaliser(1)), 0.0, None, team)
 
     def _held(self, normaliser: Normaliser) -> tuple[Any, Any]:
         return normaliser.moments.numpy(), normaliser.numbers.numpy()

@@ -59,6 +59,12 @@ class ImageEncoder(nn.Module):
         return features.relu_()
 
 
+def least_image_weights(part: Part) -> int:
+    """A lower bound on those of its `ImageEncoder`, most of which are in the last layer."""
+    assert part.image_axes
+    return 32 * math.prod(part.space.shape[axis] for axis in part.image_axes)
+
+
 def _frames(part: Part, pixels: Tensor) -> Tensor:
     """[B, stack, H, W, colours]."""
     assert part.image_axes

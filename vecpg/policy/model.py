@@ -1,8 +1,11 @@
 """The policy's modules put together, as functions of tensors."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from gymnasium.spaces import Space
@@ -10,16 +13,28 @@ from torch import Tensor, nn
 
 from vecpg.config import checked_options
 from vecpg.envs.actions import ActionCodec
+from vecpg.envs.global_generators import GlobalStreams
 from vecpg.envs.observations import ObservationCodec
 from vecpg.errors import InputError, VecpgError
 from vecpg.policy.distribution import Distribution
+from vecpg.policy.images import least_image_weights
 from vecpg.policy.memory import state_size
-from vecpg.policy.networks import MLP, Network, Normaliser, OwnNetwork, torch_threads
+from vecpg.policy.networks import (
+    MLP,
+    Network,
+    Normaliser,
+    ObservationNormaliser,
+    OwnNetwork,
+    torch_threads,
+)
 from vecpg.policy.trunk import Inputs, Trunk
 
 Module = nn.Module | Callable[[], nn.Module] | None
 
+ROLES = "encoder", "actor", "critic"
+
 _WORK_PER_PIXEL = 250
+_owners: "WeakValueDictionary[int, Model]" = WeakValueDictionary()  # by the id of a user's tensor
 
 
 class Assessment(NamedTuple):
@@ -87,11 +102,11 @@ class Model(nn.Module):
             state_size(memory, own["memory_size"]),
         )
         # On one thread, so that a seed gives the same start whatever the number of cores.
-        with torch.random.fork_rng(devices=[]), torch_threads(1), torch.no_grad():
-            torch.default_generator.manual_seed(seed)
+        with GlobalStreams(seed), torch_threads(1), torch.no_grad():
             made = {"encoder": encoder, "actor": actor, "critic": critic}
             modules = {role: _made(role, own) for role, own in made.items() if own is not None}
             self.own_modules = tuple(modules)
+            self._take_over(list(modules.values()))
             try:
                 self._build(modules, own)
             except VecpgError:
@@ -104,7 +119,7 @@ class Model(nn.Module):
                     f"observations of {observation_space}"
                 ) from error
         self.distribution = Distribution(actions)
-        self.observation_normaliser = Normaliser(codec.features)
+        self.observation_normaliser = ObservationNormaliser(codec.features)
         self.value_normaliser = Normaliser(1)
         self.seed = seed
         # Roughly the multiply-adds of one pass through all networks.
@@ -115,6 +130,26 @@ class Model(nn.Module):
         for module in self.modules():
             if isinstance(module, nn.RNNBase):  # cuDNN differentiates these only in training mode
                 module.train().dropout = 0.0
+
+    def _take_over(self, modules: list[nn.Module]) -> None:
+        """A user's module is trained in place. A policy that had it before is left with a copy."""
+        together = nn.ModuleList(modules)
+        self._users_tensors = [*together.parameters(), *together.buffers()]
+        for tensor in self._users_tensors:
+            # A policy whose construction failed has no critic, and needs no copy.
+            if (owner := _owners.get(id(tensor))) not in (None, self) and hasattr(owner, "critic"):
+                owner._switch_to_copies()
+            _owners[id(tensor)] = self
+        together.cpu().eval()
+
+    def _switch_to_copies(self) -> None:
+        places = {"encoder": (self.trunk, "encoder"), "actor": (self.actor, "module")}
+        places["critic"] = self.critic, "module"
+        copies = copied({role: getattr(*places[role]) for role in self.own_modules})
+        for role, module in copies.items():
+            setattr(*places[role], module)
+        while self._users_tensors:
+            _owners.pop(id(self._users_tensors.pop()), None)
 
     def _build(self, modules: dict[str, nn.Module], options: dict[str, Any]) -> None:
         actions, own = self.action_codec, ("actor" in modules, "critic" in modules)
@@ -139,6 +174,14 @@ class Model(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.critic.head.weight.device
+
+    @property
+    def normalises_observations(self) -> bool | None:
+        """Whether its weights were trained on normalised observations; None if either would do."""
+        if not self.observation_normaliser.is_empty:
+            return True
+        is_trained = not (self.actor.is_new and self.critic.is_new)
+        return False if is_trained and self.observation_codec.normalised.any() else None
 
     def weight_groups(self) -> list[list[nn.Parameter]]:
         """The trained parameters of the actor alone, of the critic alone, and the shared ones."""
@@ -186,4 +229,41 @@ def _made(role: str, given: Any) -> nn.Module:
         raise InputError(
             f"{role} must be a torch.nn.Module, or a function that makes one; got {module!r}"
         )
-    return module.cpu().eval()
+    return module
+
+
+def copied(modules: dict[str, Any]) -> dict[str, Any]:
+    """Copies of a user's modules, with the same ties between them. Functions stay as they are."""
+    instances = {role: module for role, module in modules.items() if isinstance(module, nn.Module)}
+    try:
+        return modules | deepcopy(instances)
+    except Exception as error:
+        raise InputError(
+            f"your {' or '.join(instances)} cannot be copied for a second policy ({error}). Pass a "
+            "function that makes it."
+        ) from error
+
+
+def least_weights(
+    codec: ObservationCodec, outputs: int, options: Mapping[str, Any], roles: Collection[str]
+) -> int:
+    """A lower bound on the weights of a model with a user's modules in these roles."""
+    is_serial = "encoder" in roles or options["memory"] != "none"
+    actor_inputs = 1 if "encoder" in roles else codec.actor.stop
+    critic_inputs = 1 if is_serial else codec.critic.stop - codec.critic.start
+    weights = codec.features
+    if options["memory"] != "none":
+        weights += 3 * options["memory_size"] * (options["memory_size"] + actor_inputs)
+        actor_inputs = options["memory_size"]
+    critic_hidden = options.get("critic_hidden_sizes")
+    networks = {
+        "actor": [actor_inputs, *options["hidden_sizes"], outputs],
+        "critic": [
+            critic_inputs,
+            *(options["hidden_sizes"] if critic_hidden is None else critic_hidden),
+            1,
+        ],
+    }
+    for role in networks.keys() - roles:
+        weights += sum(map(math.prod, itertools.pairwise(networks[role])))
+    return weights + (0 if roles else sum(map(least_image_weights, codec.images)))

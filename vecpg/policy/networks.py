@@ -8,9 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from vecpg.errors import InputError
+
+_FAR = 4096  # standard deviations from its origin, where float32 starts to blur a feature
 
 
 class Network(nn.Module):
@@ -133,6 +136,31 @@ class Normaliser(nn.Module):
     def _apply(self, *_: Any, **__: Any) -> Self:
         """Stay put when the policy is moved or cast: a learner holds NumPy views of these."""
         return self
+
+
+class ObservationNormaliser(Normaliser):
+    """Its statistics are of distances from `origin`, which is subtracted in float64."""
+
+    origin: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.register_buffer("origin", torch.zeros(size, dtype=torch.float64))
+
+    def guess_origin(self, features: NDArray[np.float32], wide: NDArray[np.bool_]) -> None:
+        """From the first observations, so that not even the first rollout is rounded."""
+        middle = np.median(np.nan_to_num(features, posinf=0, neginf=0).astype(float), 0)
+        self.origin.numpy()[:] = np.where(wide & (abs(middle) > _FAR), middle, 0)
+
+    def recentre(self, wide: NDArray[np.bool_]) -> None:
+        """Move the origin to the mean of each wide feature that is far from it."""
+        moments = self.moments.numpy()
+        is_far = wide & (moments[1] ** 2 > _FAR**2 * moments[2] + 1e-12)
+        if np.count_nonzero(is_far):
+            was_rounded = is_far & (moments[1] ** 2 > 1e12 * moments[2])
+            self.origin.numpy()[is_far] += moments[1, is_far]
+            moments[1, is_far] = self.numbers.numpy()[0, is_far] = 0
+            moments[0, was_rounded], moments[2, was_rounded] = 1e-6, 0  # as good as forgotten
 
 
 @contextmanager

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vecpg.envs.checks import Misfit
 from vecpg.envs.infos import MASK_KEY
-from vecpg.envs.observations import Part, Rows
+from vecpg.envs.observations import Origin, Part, Rows
 from vecpg.envs.spaces import unbatched
 from vecpg.errors import InputError
 from vecpg.policy.memory import State, require_state
@@ -29,6 +30,7 @@ class Sample(NamedTuple):
     log_probs: NDArray[np.float32]
     masks: NDArray[np.float32]
     states: tuple[NDArray[np.float32], NDArray[np.float32]]  # before this step, and after it
+    origin: Origin  # the policy's, for its wide features
 
 
 class Policy(Model):
@@ -89,7 +91,8 @@ class Policy(Model):
         actions = self.action_codec.decode(raw_actions)
         actions = unbatched(actions)[0] if single else actions
         states = before, rows[:, codec.state]
-        return Sample(actions, raw_actions, log_probs, rows[:, codec.mask], states)
+        masks = rows[:, codec.mask] if flags is None else flags.astype(np.float32)
+        return Sample(actions, raw_actions, log_probs, masks, states, self.origin.copy())
 
     def act_on_rows(self, rows: Rows, flags: Any = None, rng: Any = None) -> Any:
         """`act` for rows as a buffer has them, whose state it advances. With `rng` it samples."""
@@ -116,6 +119,10 @@ class Policy(Model):
         self._keep(state, rows)
         return samples.numpy(force=True), log_probs.numpy(force=True)
 
+    @property
+    def origin(self) -> Origin:
+        return self.observation_normaliser.origin.numpy()
+
     @cached_property
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(self.seed)
@@ -139,7 +146,8 @@ class Policy(Model):
         codec = self.observation_codec
         count = _batch_size(observation, parts[0])
         batch = [observation] if count is None else observation
-        rows = codec.encode(batch, steps_left, 1 if count is None else count, parts)
+        origin = self.origin if codec.has_wide else None
+        rows = codec.encode(batch, 1 if count is None else count, origin, steps_left, parts)
         require_state(state, len(rows), codec.state_size)
         if codec.state_size:
             rows[:, codec.state] = state.array
@@ -156,7 +164,10 @@ class Policy(Model):
                 raise InputError("this policy was trained with action masks: pass mask=")
             is_listed = isinstance(observation, list)
             mask = [own[MASK_KEY] for own in observation] if is_listed else observation[MASK_KEY]
-        flags = self.action_codec.flat_masks([mask] if single else mask, count)
+        try:
+            flags = self.action_codec.flat_masks([mask] if single else mask, count)
+        except Misfit as misfit:
+            raise InputError(f"got {misfit}") from None
         if not self.action_codec.logits or not self.action_codec.allows_something(flags).all():
             raise InputError("the mask allows no action")
         return flags

@@ -6,15 +6,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 
+from vecpg.config import POLICY_OPTIONS, checked, checked_options
+from vecpg.envs.actions import ActionCodec
+from vecpg.envs.observations import ObservationCodec
+from vecpg.envs.spaces import Leaf, leaves
 from vecpg.errors import InputError
-from vecpg.files import Archive, damage_in, read_archive, write_archive
-from vecpg.policy.model import Module
+from vecpg.files import Archive, damage_in, read_archive, require, write_archive
+from vecpg.policy.model import ROLES, Module, copied, least_weights
 from vecpg.policy.policy import Policy
+from vecpg.policy.probe import differing_module, stored_probe
+from vecpg.policy.stored_spaces import describe_space, difference, flat_size, read_space
 from vecpg.runs.folder import POLICY_FILE
 
 _SPACES = "observation_space", "action_space"
+_SETTINGS = POLICY_OPTIONS - {"seed", "initial_std"} | {"time_limit", "masked"}
+_USERS_PREFIXES = "trunk.encoder.", "actor.module.", "critic.module."
+_SPARE_NUMBERS = 1 << 20  # of a space that the file need hold no weights for
+_LARGEST = np.finfo(np.float32).max
 
 
 def save(policy: Policy, path: str | PathLike[str]) -> None:
@@ -31,17 +40,16 @@ def load(
 ) -> Policy:
     """Open the policy of a run folder, or a policy file. Nothing in the file is run.
 
-    Files hold no code, so a policy with a user's own modules takes those again.
+    Files hold no code, so a policy with a user's own modules takes those again. It gets copies.
     """
     file, modules = policy_file(path), {"encoder": encoder, "actor": actor, "critic": critic}
     if not file.is_file():
         raise InputError(f"there is no policy at {file}; give the folder of a run or of one seed")
-    description, arrays = archive = read_archive(file)
-    with damage_in(file):
-        _require_modules(description, [own for own in modules if modules[own] is not None], file)
-        made = {name: _space(description[name], arrays) for name in _SPACES}
-        policy = Policy(**made | description["settings"] | modules)
-    restore(policy, archive, file)
+    archive = read_archive(file)
+    blueprint = read_blueprint(archive, file)
+    _require_modules(archive, [role for role in modules if modules[role] is not None], file)
+    policy = Policy(**blueprint | copied(modules))
+    _fill(policy, archive, file)
     policy.run_dir = Path(path) if Path(path).is_dir() else None
     return policy
 
@@ -54,12 +62,76 @@ def packed(policy: Policy) -> Archive:
     arrays = {name: tensor.numpy(force=True).copy() for name, tensor in policy.state_dict().items()}
     description = {"settings": policy.settings, "own_modules": policy.own_modules}
     for name in _SPACES:
-        description[name] = _described(getattr(policy, name), name, arrays)
-    return Archive(description, arrays)
+        description[name] = describe_space(getattr(policy, name), name, arrays)
+    return Archive(description, arrays | (stored_probe(policy) if policy.own_modules else {}))
 
 
-def _require_modules(description: dict[str, Any], given: Any, file: Path) -> None:
-    needed = description["own_modules"]
+def read_blueprint(archive: Archive, file: Path) -> dict[str, Any]:
+    """The arguments that make the stored policy, which is known to be no larger than its file."""
+    description, arrays = archive.description, dict(archive.arrays)
+    numbers = sum(array.size for array in arrays.values())
+    with damage_in(file, including_input_errors=True):
+        settings, roles = dict(description["settings"]), description["own_modules"]
+        require(settings.keys() == _SETTINGS and type(settings["masked"]) is bool, "its settings")
+        require([role for role in ROLES if role in roles] == list(roles), "its own modules")
+        options = checked_options({name: settings[name] for name in _SETTINGS & POLICY_OPTIONS})
+        require(
+            {"hidden_sizes", "activation", "memory", "memory_size"} <= {*options}, "its settings"
+        )
+        if settings["time_limit"] is not None:
+            checked("max_episode_steps", settings["time_limit"])
+
+        observations, actions = (read_space(description[name], arrays) for name in _SPACES)
+        for space in (observations, actions):
+            sizes = [flat_size(leaf.space) for leaf in leaves(space) if leaf.is_supported]
+            require(sum(sizes) <= numbers + _SPARE_NUMBERS, "the size of a space")
+        action_codec = ActionCodec(actions)
+        choices = len(action_codec.groups) * int(action_codec.groups.max(initial=0))
+        require(choices <= 16 * (numbers + _SPARE_NUMBERS), "the size of a space")
+        keys = options.get("actor_keys"), options.get("critic_keys")
+        codec = ObservationCodec(
+            observations, None, *keys, action_codec.logits * settings["masked"]
+        )
+        weights = least_weights(codec, action_codec.outputs, options, roles)
+        require(weights <= numbers, "the size of its networks")
+    return {"observation_space": observations, "action_space": actions, **settings}
+
+
+def restore(policy: Policy, archive: Archive, file: Path, is_same_task: bool) -> None:
+    """Give a policy the stored weights and statistics, if they mean the same to it.
+
+    A policy for another task may have other masks, and observations of other bounds.
+    """
+    blueprint = read_blueprint(archive, file)
+    _require_modules(archive, policy.own_modules, file)
+    used = {part.leaf.path for part in policy.observation_codec.parts}
+    observations = [_usable(blueprint["observation_space"]), _usable(policy.observation_space)]
+    if not is_same_task and blueprint["actor_keys"] and blueprint["critic_keys"]:
+        observations = [[leaf for leaf in found if leaf.path in used] for found in observations]
+    actions = leaves(blueprint["action_space"]), leaves(policy.action_space)
+    faults = {
+        "observation": difference(observations[0], observations[1], with_bounds=is_same_task),
+        "action": difference(*actions, with_bounds=True),
+    }
+    if blueprint["time_limit"] != policy.time_limit:
+        limits = blueprint["time_limit"] or "none", policy.time_limit or "none"
+        faults["time limit under finite-horizon"] = "is {} there, and {} here".format(*limits)
+    if is_same_task and blueprint["masked"] != policy.settings["masked"]:
+        faults["policy"] = f"has masks only {'there' if blueprint['masked'] else 'here'}"
+    for what, fault in faults.items():
+        if fault:
+            raise InputError(
+                f"{file} does not fit this network: the {what} {fault}. Use the env that it had."
+            )
+    _fill(policy, archive, file)
+
+
+def _usable(space: Any) -> list[Leaf]:
+    return [leaf for leaf in leaves(space) if leaf.is_supported]
+
+
+def _require_modules(archive: Archive, given: Any, file: Path) -> None:
+    needed = archive.description["own_modules"]
     if missing := [role for role in needed if role not in given]:
         raise InputError(
             f"{file} was trained with your own {' and '.join(missing)}, and files hold no code. "
@@ -69,60 +141,39 @@ def _require_modules(description: dict[str, Any], given: Any, file: Path) -> Non
         raise InputError(f"{file} was trained without an {extra[0]}= of your own; leave it out")
 
 
-def restore(policy: Policy, archive: Archive, file: Path) -> None:
-    """Give a policy the stored weights and statistics, which must be of its own shapes."""
-    description, arrays = archive
-    with damage_in(file):
-        _require_modules(description, policy.own_modules, file)
-    own = {name: tuple(tensor.shape) for name, tensor in policy.state_dict().items()}
-    stored = {name: arrays[name].shape for name in arrays if "/" not in name}
-    for name in sorted(own | stored):
-        if own.get(name) != stored.get(name):
+def _fill(policy: Policy, archive: Archive, file: Path) -> None:
+    arrays = {name: array for name, array in archive.arrays.items() if "/" not in name}
+    state = policy.state_dict()
+    for name in sorted(state.keys() | arrays.keys()):
+        there, here = (
+            tuple(own[name].shape) if name in own else "absent" for own in (arrays, state)
+        )
+        if there != here:
             raise InputError(
-                f"{file} does not fit this network: {name} is {stored.get(name, 'absent')} there "
-                f"and {own.get(name, 'absent')} here. Use the spaces and modules that it had."
+                f"{file} is damaged, or does not fit this network: {name} is {there} there and "
+                f"{here} here." + " Use the modules that it had." * bool(policy.own_modules)
             )
     with damage_in(file):
-        policy.load_state_dict({name: torch.from_numpy(arrays[name]) for name in own})
+        for name, array in arrays.items():
+            require(_is_sound(name, array), name)
+        policy.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
+        role = differing_module(policy, archive.arrays)
+    if role:
+        raise InputError(
+            f"with the weights in {file}, your {role} computes something else than the one that "
+            "was trained. Pass the same module, with the same activations and settings."
+        )
 
 
-_FIELDS = {
-    spaces.Box: ("low", "high"),
-    spaces.Discrete: ("n", "start"),
-    spaces.MultiDiscrete: ("nvec", "start"),
-    spaces.MultiBinary: ("n",),
-}
-
-
-def _described(space: Any, name: str, arrays: dict[str, Any]) -> dict[str, Any]:
-    """The space as JSON. Its numbers go into `arrays`."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        keys = list(space.spaces) if isinstance(space, spaces.Dict) else None
-        branches = space.values() if isinstance(space, spaces.Dict) else space.spaces
-        inner = [_described(own, f"{name}/{index}", arrays) for index, own in enumerate(branches)]
-        return {"kind": "Tuple" if keys is None else "Dict", "keys": keys, "branches": inner}
-    for kind, fields in _FIELDS.items():
-        if isinstance(space, kind):
-            arrays |= {f"{name}/{field}": np.asarray(getattr(space, field)) for field in fields}
-            return {"kind": kind.__name__, "arrays": [f"{name}/{field}" for field in fields]}
-    return {"kind": "unused"}
-
-
-def _space(description: dict[str, Any], arrays: dict[str, Any]) -> spaces.Space[Any]:
-    branches = [_space(own, arrays) for own in description.get("branches", ())]
-    match description["kind"], [arrays[name] for name in description.get("arrays", ())]:
-        case "Dict", _:
-            return spaces.Dict(list(zip(description["keys"], branches, strict=True)))
-        case "Tuple", _:
-            return spaces.Tuple(branches)
-        case "Box", [low, high]:
-            return spaces.Box(low, high, dtype=low.dtype)
-        case "Discrete", [count, start]:
-            # Only newer versions of gymnasium take a dtype.
-            dtype: dict[str, Any] = {} if count.dtype == np.int64 else {"dtype": count.dtype}
-            return spaces.Discrete(int(count), start=int(start), **dtype)
-        case "MultiDiscrete", [counts, starts]:
-            return spaces.MultiDiscrete(counts, dtype=counts.dtype, start=starts)
-        case "MultiBinary", [count]:
-            return spaces.MultiBinary(count.tolist())
-    return spaces.Text(1)
+def _is_sound(name: str, array: Any) -> bool:
+    if name.startswith(_USERS_PREFIXES):  # a buffer may hold infinities, as attention masks do
+        return not np.isnan(array).any()
+    if array.dtype.kind != "f" or np.isnan(array).any():
+        return False
+    if name.endswith("normaliser.numbers"):  # mean, scale and limit
+        return bool((abs(array[:2]) <= _LARGEST).all() and (array[1:] > 0).all())
+    if name.endswith("normaliser.moments"):  # count, mean and variance
+        return bool(np.isfinite(array).all() and (array[::2] >= 0).all())
+    return bool(
+        np.isfinite(array).all() if name.endswith("origin") else (abs(array) <= _LARGEST).all()
+    )

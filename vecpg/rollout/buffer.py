@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from copy import copy
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium.spaces import Space
@@ -11,7 +12,8 @@ from numpy.typing import ArrayLike
 from vecpg.config import checked
 from vecpg.engines.interface import Actor, Stage
 from vecpg.envs.actions import ActionCodec
-from vecpg.envs.observations import ObservationCodec
+from vecpg.envs.checks import Misfit, checked_column
+from vecpg.envs.observations import ObservationCodec, Origin
 from vecpg.envs.spaces import map_leaves
 from vecpg.errors import EnvError, InputError, lacks_final, not_finite
 from vecpg.jit import Flags2D, Floats2D, Floats3D, Rows, helper, kernel, zeros_apart
@@ -38,7 +40,8 @@ class RolloutBuffer:
 
     Observations are rows of an `ObservationCodec`, not normalised, with one more step for what
     follows the rollout. Actions are the actor's raw samples. Rewards are the env's own. `finals`
-    holds the final observation of each row that was truncated and not terminated.
+    holds the final observation of each row that was truncated and not terminated. Wide features,
+    such as those of float64, are distances from `origin`, which is 0 unless they lie far from it.
     """
 
     def __init__(
@@ -52,18 +55,22 @@ class RolloutBuffer:
         allocate: Allocate = np.zeros,
         layout: ObservationCodec | None = None,
     ) -> None:
-        self.num_steps: int = checked("num_steps", num_steps)
         self.num_envs: int = checked("num_envs", num_envs)
         self.observation_codec = layout or ObservationCodec(
             observation_space, time_limit and checked("max_episode_steps", time_limit)
         )
         self.action_codec = ActionCodec(action_space)
-        shape, features = (self.num_steps, self.num_envs), self.observation_codec.size
+        self._make_arrays(checked("num_steps", num_steps), allocate)
+
+    def _make_arrays(self, num_steps: int, allocate: Allocate) -> None:
+        self.num_steps = num_steps
+        shape, features = (num_steps, self.num_envs), self.observation_codec.size
         self._require_room(features + self.action_codec.size)
         self.observations = allocate((shape[0] + 1, shape[1], features), np.float32)
         self.actions = allocate((*shape, self.action_codec.size), np.float32)
         self.log_probs, self.rewards = allocate((2, *shape), np.float32)
         self.terminated, self.truncated, self.valid = allocate((3, *shape), np.bool_)
+        self.origin: Origin = allocate((self.observation_codec.features,), np.float64)
         self.finals = self._no_finals = Finals(
             np.zeros(0, int), np.zeros((0, features), np.float32)
         )
@@ -113,18 +120,33 @@ class RolloutBuffer:
         `next_observations` are the true successors: where an episode ended, its final observation.
         `valid` is false for a step that only reset an env.
         """
-        batches = sample.log_probs, rewards, terminated, truncated
-        if (shapes := {np.shape(batch)[:1] for batch in batches}) != {(self.num_envs,)}:
+        try:
+            checked_column(sample.log_probs, self.num_envs, "samples")
+            rewards = checked_column(rewards, self.num_envs, "rewards")
+            terminated = checked_column(terminated, self.num_envs, "flags")
+            truncated = checked_column(truncated, self.num_envs, "flags")
+        except Misfit as misfit:
+            raise InputError(f"got {misfit}") from None
+        codec = self.observation_codec
+        if sample.masks.shape[1] != codec.mask_size:
             raise InputError(
-                f"expected a row for each of {self.num_envs} envs; got {sorted(shapes)}"
+                "the sample was drawn with a mask, which this buffer has no room for. Make the "
+                "Policy with masked=True, and the buffer with RolloutBuffer.for_policy."
+                if sample.masks.shape[1]
+                else "this buffer holds masks, and the sample was drawn without one"
+            )
+        if sample.states[0].shape[1] != codec.state_size:
+            raise InputError(
+                "the policy's memory does not fit this buffer: use RolloutBuffer.for_policy"
             )
         if len(self._added) == self.num_steps:
             self._added = []
-        step, codec = len(self._added), self.observation_codec
+        step = len(self._added)
         if step == 0:
             self.valid[...] = False
+            self.move_origin(sample.origin)
         rows = self.observations[step]
-        rows[...] = codec.encode(observations, steps_left, self.num_envs)
+        rows[...] = codec.encode(observations, self.num_envs, self.origin, steps_left)
         rows[:, codec.mask], rows[:, codec.state] = sample.masks, sample.states[0]
         self.actions[step], self.log_probs[step] = sample.raw_actions, sample.log_probs
         self.valid[step], self.rewards[step] = valid, np.where(valid, rewards, 0)
@@ -141,7 +163,7 @@ class RolloutBuffer:
             chosen = [next_observations[env] for env in needed]
         else:
             chosen = map_leaves(codec.space, lambda own: np.asarray(own)[needed], next_observations)
-        successors[needed] = codec.encode(chosen, left, len(needed))
+        successors[needed] = codec.encode(chosen, len(needed), self.origin, left)
         successors[:, codec.state] = sample.states[1]
         timed_out = needed[self.truncated[step, needed]]
         self._added.append(Finals(step * self.num_envs + timed_out, successors[timed_out]))
@@ -160,6 +182,43 @@ class RolloutBuffer:
                 f"{actor.layout.size} and {theirs}. Make the buffer with the policy's spaces and "
                 "time_limit, or with RolloutBuffer.for_policy."
             )
+
+    def move_origin(self, origin: Origin) -> None:
+        """Measure the wide features from another origin, in the rows that are stored too."""
+        codec = self.observation_codec
+        if codec.has_wide and origin.shape == self.origin.shape and (origin != self.origin).any():
+            shift = self._like_rows(self.origin - origin)
+            self.observations[..., : codec.features] += shift
+            if self._owns_finals():
+                self.finals.observations[:, : codec.features] += shift
+            self.origin[...] = origin
+
+    def joined(self, parts: Sequence[Self]) -> Self:
+        """A new buffer with the steps of `parts`, each of which goes on from the one before."""
+        whole, starts = copy(self), np.cumsum([0, *(part.num_steps for part in parts)]).tolist()
+        whole._make_arrays(starts.pop(), self.zeros)
+        whole.origin[...] = self.origin
+        for start, part in zip(starts, parts, strict=True):
+            for name in ARRAYS:
+                array = getattr(part, name)
+                getattr(whole, name)[start : start + len(array)] = array
+        whole._join_finals(parts, [start * self.num_envs for start in starts])
+        return whole
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        return np.zeros(shape, dtype)
+
+    def _join_finals(self, parts: Sequence[Self], first_rows: list[int]) -> None:
+        pairs = zip((part.finals for part in parts), first_rows, strict=True)
+        self.set_finals(
+            [Finals(rows + first, observations) for (rows, observations), first in pairs]
+        )
+
+    def _like_rows(self, array: Any) -> Any:
+        return array
+
+    def _owns_finals(self) -> bool:
+        return True
 
     def set_finals(self, parts: Sequence[Finals]) -> None:
         self.finals = self._no_finals

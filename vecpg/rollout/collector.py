@@ -1,7 +1,7 @@
 """The collector: one rollout after another, whatever steps the envs."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,17 +10,27 @@ from vecpg.envs.autoreset import VectorAdapter, adapt
 from vecpg.envs.foreign import is_batched
 from vecpg.envs.interface import env_seed
 from vecpg.errors import InputError, overran
+from vecpg.files import are_numbers, require
 from vecpg.ranks import Team
 from vecpg.rollout.buffer import RolloutBuffer
 from vecpg.rollout.episodes import EpisodeStatistics
-from vecpg.rollout.sampler import Sampler, StepSampler
+from vecpg.rollout.sampler import Harvest, Sampler, StepSampler
+
+
+class Mark(NamedTuple):
+    """A collector's state between two rollouts."""
+
+    noise: Any
+    episodes: Any
 
 
 class Collector:
     """Fills `buffer` from a vector env, with a learner's `actor`.
 
     Episodes run on from one rollout into the next. With `whole_episodes`, each rollout instead
-    resets the envs and keeps one episode of each. Each `rank` has env seeds and noise of its own.
+    resets the envs and keeps one episode of each; if the `longest_episode` does not fit the
+    buffer, `collect` fills it as often as needed and returns a new one. Each `rank` has env seeds
+    and noise of its own.
     """
 
     def __init__(
@@ -33,6 +43,7 @@ class Collector:
         whole_episodes: bool = False,
         autoreset: str | None = None,
         rank: int = 0,
+        longest_episode: int | None = None,
     ) -> None:
         if is_batched(envs) and not hasattr(envs, "description"):
             envs = adapt(envs, autoreset)
@@ -48,22 +59,57 @@ class Collector:
         self.episodes = EpisodeStatistics(buffer.num_envs)
         self.rng, self._rank = np.random.default_rng([seed, 1, *[rank] * (rank > 0)]), rank
         self._draw_noise = partial(buffer.action_codec.draw_noise, noise=buffer.actions)
+        self._longest_episode = longest_episode or buffer.num_steps
+        self.use_envs(envs, seed)
+
+    def use_envs(self, envs: Any, seed: int) -> None:
+        """Go on with fresh episodes of other envs that have the same spaces."""
         self._sampler = self._new_sampler(envs)
         self.reset(seed)
 
     def reset(self, seed: int | None = None) -> None:
         """Drop the running episodes and start new ones."""
         first = None if seed is None else env_seed(seed, self._rank * self.buffer.num_envs)
+        self.buffer.move_origin(self._actor.origin)
         self._sampler.restart(first)
         self.episodes.drop_running()
         self._is_fresh = True
 
     def collect(self) -> RolloutBuffer:
-        buffer = self.buffer
         if self._whole_episodes and not self._is_fresh:
             self.reset()
         self._is_fresh = False
         self._actor.refresh()
+        self.buffer.move_origin(self._actor.origin)
+        harvest = self._fill()
+        return self._play_to_the_end(harvest) if self._whole_episodes else self.buffer
+
+    def mark(self) -> Mark:
+        return Mark(self.rng.bit_generator.state, self.episodes.mark())
+
+    def rewind(self, mark: Mark) -> None:
+        """Forget the rollouts since `mark`. The envs stay where they are."""
+        self.rng.bit_generator.state = mark.noise
+        self.episodes.restore(mark.episodes)
+
+    def state(self, team: Team) -> dict[str, Any]:
+        """All ranks' noise, and the episodes that have ended since the last report."""
+        noise = team.gathered(self.rng.bit_generator.state)
+        return {"noise": noise, "episodes": self.episodes.state(team)}
+
+    def restore(self, state: dict[str, Any], team: Team) -> None:
+        totals, tally = state["episodes"]
+        require(len(totals) == 5 and are_numbers(*totals), "the episode counts")
+        require(are_numbers(*totals[:3], least=0), "the episode counts")
+        for total, count in tally.values():
+            require(are_numbers(total) and are_numbers(count, least=1), "the sums of infos")
+        if team.rank < len(state["noise"]):  # a new rank keeps its fresh stream
+            self.rng.bit_generator.state = state["noise"][team.rank]
+        if not team.rank:
+            self.episodes.restore(state["episodes"])
+
+    def _fill(self) -> Harvest:
+        buffer = self.buffer
         buffer.observations[0] = buffer.observations[-1]
         buffer.terminated[...] = buffer.truncated[...] = False
         buffer.valid[...] = not self._whole_episodes
@@ -73,25 +119,23 @@ class Collector:
         self.episodes.record(buffer, harvest)
         if harvest.finals is not None:
             buffer.set_finals(harvest.finals)
-            if self._whole_episodes:
-                self._require_ended()
-        return buffer
+        return harvest
 
-    def state(self, team: Team) -> dict[str, Any]:
-        """All ranks' noise, and the episodes that have ended since the last report."""
-        noise = team.gathered(self.rng.bit_generator.state)
-        return {"noise": noise, "episodes": self.episodes.state(team)}
+    def _play_to_the_end(self, harvest: Harvest) -> RolloutBuffer:
+        buffer, earlier = self.buffer, list[RolloutBuffer]()
+        while (env := self._unfinished(harvest)) is not None:
+            if (len(earlier) + 1) * buffer.num_steps >= self._longest_episode:
+                raise overran(env, self._longest_episode)
+            earlier.append(buffer.joined([buffer]))
+            harvest = self._fill()
+        return buffer.joined([*earlier, buffer]) if earlier else buffer
 
-    def restore(self, state: dict[str, Any], team: Team) -> None:
-        if team.rank < len(state["noise"]):  # a new rank keeps its fresh stream
-            self.rng.bit_generator.state = state["noise"][team.rank]
-        if not team.rank:
-            self.episodes.restore(state["episodes"])
-
-    def _require_ended(self) -> None:
+    def _unfinished(self, harvest: Harvest) -> int | None:
+        if harvest.finals is None:
+            return harvest.unfinished
         buffer = self.buffer
-        if (running := buffer.valid[-1] > (buffer.terminated[-1] | buffer.truncated[-1])).any():
-            raise overran(int(running.argmax()), buffer.num_steps)
+        running = buffer.valid[-1] > (buffer.terminated[-1] | buffer.truncated[-1])
+        return int(running.argmax()) if running.any() else None
 
     def _new_sampler(self, envs: Any) -> Sampler:
         actor: Any = self._actor

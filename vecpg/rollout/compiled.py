@@ -8,13 +8,14 @@ import numpy as np
 from vecpg.engines.compiled.actor import CompiledActor
 from vecpg.engines.compiled.network import Network, with_own_scratch
 from vecpg.engines.interface import Stage
+from vecpg.envs.checks import LeafCheck, Misfit
 from vecpg.envs.compiled import CompiledEnv
 from vecpg.envs.infos import Tally
 from vecpg.envs.interface import Description, env_failure
 from vecpg.errors import InputError
 from vecpg.jit import Doubles2D, zeros_apart
 from vecpg.rollout.buffer import ARRAYS, Finals, RolloutBuffer
-from vecpg.rollout.compiled_loop import BAD_STEP, ENV, FINALS, Loop, World
+from vecpg.rollout.compiled_loop import BAD_STEP, ENV, FINALS, HAS_MISFIT, Loop, World
 from vecpg.rollout.sampler import Harvest, explain_bad_action
 from vecpg.shares import shares, threads_for
 from vecpg.threads import run_together
@@ -101,6 +102,13 @@ class CompiledEnvs:
                 finals.append(Finals(rows, world.final_observations[:count]))
         return Harvest(finals, Tally())
 
+    def require_unchanged(self) -> None:
+        if name := self._loop.fixed_state.changed():
+            raise InputError(
+                f"{name} has changed, and the compiled env still has its first value. Keep what "
+                "changes in trainer.envs.states, or use vectorization='sync'."
+            )
+
     def close(self) -> None:
         pass
 
@@ -119,7 +127,8 @@ class CompiledEnvs:
         for copy in self._copies:
             copy.fetch()
         tasks = zip(self._programs, self._parts, self._shares, strict=True)
-        run_together([partial(_play, *task, restart) for task in tasks])
+        check = self._buffer.observation_codec.parts[0].check
+        run_together([partial(_play, *task, check, restart) for task in tasks])
         for copy in self._copies:
             copy.deliver()
         for envs, part in zip(self._shares, self._parts, strict=True):
@@ -140,20 +149,28 @@ class CompiledEnvs:
             buffer.valid,
             np.zeros(most_finals, np.int64),
             np.zeros((most_finals, codec.size), np.float32),
-            zeros_apart(3, np.int64),
+            zeros_apart(4, np.int64),
+            self._buffer.origin[part.columns if part.is_wide else slice(0)],
+            np.array(part.check.limits or (), np.float64).ravel(),
+            np.zeros(self._definition.observation_size, np.float32),
             int(limit),
             self._definition.observation_size,
             part.width if part.one_hot else 0,
-            int(part.starts[0]) if part.one_hot else 0,
             codec.time_limit is not None,
             buffer.action_codec.rounds,
             whole_episodes,
         )
 
 
-def _play(program: Any, part: _Part, envs: slice, restart: bool) -> None:
+def _play(program: Any, part: _Part, envs: slice, check: LeafCheck, restart: bool) -> None:
     try:
         program(*part, restart)
     except Exception as error:
+        env = envs.start + int(part.world.status[ENV])
+        try:
+            if part.world.status[HAS_MISFIT]:
+                check.one(part.world.misfit.reshape(check.leaf.space.shape))
+        except Misfit as misfit:
+            raise misfit.blaming(env) from None
         error.add_note("For the line, train with vectorization='sync', which runs plain Python.")
-        raise env_failure(envs.start + int(part.world.status[ENV]), error) from error
+        raise env_failure(env, error) from error

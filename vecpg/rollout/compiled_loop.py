@@ -17,10 +17,13 @@ from vecpg.engines.compiled.network import Network
 from vecpg.engines.compiled.simd import Pointer, at, view
 from vecpg.engines.interface import Stage
 from vecpg.envs.compiled import CompiledEnv
+from vecpg.envs.shared_state import SharedState
 from vecpg.errors import InputError
 from vecpg.jit import (
+    Doubles,
     Doubles2D,
     Flags2D,
+    Floats,
     Floats2D,
     Ints,
     compile_cached,
@@ -37,7 +40,9 @@ _OUTCOME = types.Tuple((types.float64, types.boolean))
 _STEP = {True: _OUTCOME(_STATE, types.int64, _RNG), False: _OUTCOME(_STATE, _STATE, _RNG)}
 
 # The entries of `World.status`.
-ENV, FINALS, BAD_STEP = range(3)
+ENV, FINALS, BAD_STEP, HAS_MISFIT = range(4)
+
+_helper_states: dict[Any, SharedState] = {}
 
 
 class World(NamedTuple):
@@ -52,10 +57,12 @@ class World(NamedTuple):
     final_rows: Ints
     final_observations: Floats2D
     status: Ints
+    origin: Doubles  # empty where no feature is wide
+    limits: Doubles  # the lowest and the highest observation if they are whole numbers, or empty
+    misfit: Floats  # an observation outside those limits
     time_limit: int  # 0 for none
     observed: int  # numbers that `observe` writes
     one_hot: int  # the size of a Discrete observation space, or 0
-    first_observation: int
     observes_time: bool
     rounds: bool
     whole_episodes: bool
@@ -63,6 +70,9 @@ class World(NamedTuple):
 
 class Loop:
     def __init__(self, definition: CompiledEnv, discrete: bool) -> None:
+        functions = definition.reset, definition.step, definition.observe
+        self.fixed_state = SharedState(functions=functions)  # Numba compiles it in as constants
+        _require_fresh_helpers(set(self.fixed_state.functions) - set(functions))
         self._functions = (
             _compiled(definition.reset, _RESET),
             _compiled(definition.step, _STEP[discrete]),
@@ -73,6 +83,18 @@ class Loop:
     def seeded(self, seed: int) -> Callable[[Network, Doubles2D, Stage, World, bool], None]:
         """The loop with a random stream of its own. Its last argument says to reset, not play."""
         return partial(self._run, self._pack(*self._functions, np.random.default_rng(seed)))
+
+
+def _require_fresh_helpers(helpers: set[Any]) -> None:
+    """Numba compiles a `register_jitable` helper once per process."""
+    for function in helpers:
+        if function not in _helper_states:
+            _helper_states[function] = SharedState(helper=function)
+        if name := _helper_states[function].changed():
+            raise InputError(
+                f"{name} has changed since Numba compiled {function.__name__} with it. Define "
+                f"{function.__name__} again, or pass the value to it as an argument."
+            )
 
 
 def _compiled(function: Callable[..., Any], signature: Any) -> Any:
@@ -144,7 +166,9 @@ def _restart(functions: Any, stage: Stage, world: World) -> None:
 def _fill(functions: Any, network: Network, units: Doubles2D, stage: Stage, world: World) -> None:
     reset, advance, observe, rng = functions
     _, all_envs, features = stage.observations.shape
-    playing = len(world.states)
+    playing = 0
+    for elapsed in world.elapsed:
+        playing += elapsed >= 0
     for step in range(len(world.rewards)):
         if not act(network, units, stage, step):
             world.status[BAD_STEP] = step
@@ -186,12 +210,18 @@ def _observe(observe: Any, world: World, env: int, features: Pointer) -> None:
     for i in range(world.observed):
         features[i] = 0
     observe(_row(world.states, env), view(features, world.observed))
+    for i in range(world.observed if len(world.limits) else 0):
+        if not (world.limits[0] <= features[i] <= world.limits[1] and features[i] % 1 == 0):
+            world.status[HAS_MISFIT] = True
+            for entry in range(world.observed):
+                world.misfit[entry] = features[entry]
+            raise ValueError
     if world.one_hot:
-        index = features[0] - world.first_observation
-        if not 0 <= index < world.one_hot:
-            raise ValueError("the observation is not in its Discrete space")
+        index = int(features[0] - world.limits[0])
         for i in range(world.one_hot):
-            features[i] = i == int(index)
+            features[i] = i == index
+    for i in range(len(world.origin)):
+        features[i] -= world.origin[i]
     if world.observes_time:
         left = world.time_limit - world.elapsed[env]
         features[world.one_hot or world.observed] = left / world.time_limit

@@ -1,14 +1,16 @@
 """A rollout buffer of torch tensors."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
+import numpy as np
 import torch
 
 from vecpg.engines.placement import on_device, upload
 from vecpg.envs.tensors import torch_dtype
 from vecpg.errors import EnvError, InputError
 from vecpg.policy.policy import Policy
-from vecpg.rollout.buffer import ARRAYS, Finals, RolloutBuffer
+from vecpg.rollout.buffer import ARRAYS, Allocate, Finals, RolloutBuffer
 
 
 class DeviceBuffer(RolloutBuffer):
@@ -24,6 +26,10 @@ class DeviceBuffer(RolloutBuffer):
         super().__init__(
             num_steps, num_envs, *spaces, allocate=self.zeros, layout=policy.observation_codec
         )
+
+    def _make_arrays(self, num_steps: int, allocate: Allocate) -> None:
+        super()._make_arrays(num_steps, allocate)
+        self.origin = np.zeros(self.observation_codec.features)  # it changes on the host
         self.finals = Finals(self.finals.rows, self.zeros((0, self.observation_codec.size), "f"))
         self.fault: EnvError | None = None
 
@@ -44,6 +50,21 @@ class DeviceBuffer(RolloutBuffer):
 
     def fault_in_finals(self, timed_out: Any) -> EnvError | None:
         return self.fault
+
+    def _join_finals(self, parts: Sequence[Self], first_rows: list[int]) -> None:
+        self.fault = next(filter(None, (part.fault for part in parts)), None)
+        shape = self.num_steps * self.num_envs, self.observation_codec.size
+        self.finals = Finals(None, self.zeros(shape, np.float32))
+        for part, first in zip(parts, first_rows, strict=True):
+            observations = part.finals.observations
+            self.finals.observations[first : first + len(observations)] = observations
+
+    def _like_rows(self, array: Any) -> Any:
+        return on_device(array, self.device)
+
+    def _owns_finals(self) -> bool:
+        """In next-step mode they are a view of the observations."""
+        return self.finals.observations._base is not self.observations
 
     def _require_room(self, numbers_per_row: int) -> None:
         if self.device.type == "cpu":

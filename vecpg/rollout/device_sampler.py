@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vecpg.engines.placement import upload
 from vecpg.engines.torch_actor import TorchActor
 from vecpg.envs import foreign
 from vecpg.envs.autoreset import VectorAdapter
+from vecpg.envs.checks import Misfit
 from vecpg.envs.infos import FINAL_KEYS, Tally, entry, figures
 from vecpg.envs.spaces import leaves, map_leaves
 from vecpg.envs.tensors import TensorCodec
@@ -19,6 +21,7 @@ from vecpg.errors import EnvError, InputError, blocked, diverged, lacks_final, n
 from vecpg.policy.networks import torch_threads
 from vecpg.rollout.buffer import Finals, flat
 from vecpg.rollout.device_buffer import DeviceBuffer
+from vecpg.rollout.device_checks import DeviceCheck
 from vecpg.rollout.sampler import Harvest
 
 
@@ -34,6 +37,8 @@ class DeviceSampler:
         self._layout, self._draw = buffer.observation_codec, actor.drawing()
         self._codec = TensorCodec(self._layout, buffer.action_codec).to(buffer.device)
         self._threads, self._finals = actor.threads(buffer.num_envs), None
+        checks = [part.check for part in self._layout.parts] + self._layout.unused
+        self._checks = [DeviceCheck(check, buffer) for check in checks]
 
     def restart(self, seed: int | None) -> None:
         buffer, row = self._buffer, self._buffer.observations[-1]
@@ -41,7 +46,8 @@ class DeviceSampler:
         self._running = buffer.zeros((2, buffer.num_envs), np.float64)  # return and length so far
         self._steps_left = self._running[0] + (self._layout.time_limit or 0)
         row.zero_()
-        self._observe(*self._envs.raw_reset(seed), row)
+        self._follow_origin()
+        self._observe(*self._envs.raw_reset(seed), row, ~self._finished)
 
     def draw_noise(self, rng: np.random.Generator) -> None:
         noise, choices = self._buffer.actions, len(self._buffer.action_codec.groups)
@@ -54,6 +60,7 @@ class DeviceSampler:
         buffer = self._buffer
         self._lacking, self._overran = buffer.zeros((2, buffer.num_envs), bool)
         self._sums: dict[str, Tensor] = {}
+        self._follow_origin()
         with torch.no_grad(), torch_threads(self._threads):
             for step in range(buffer.num_steps):
                 self._step(step)
@@ -61,6 +68,10 @@ class DeviceSampler:
             firsts = [flags.byte().argmax().where(flags.any(), -1)[None] for flags, _ in faults]
             numbers = torch.cat([self._episodes(), *firsts, *self._sums.values()]).tolist()
         return self._harvest(numbers, [error for _, error in faults])
+
+    def _follow_origin(self) -> None:
+        if self._layout.has_wide:
+            upload(torch.from_numpy(self._buffer.origin), self._codec.origin)
 
     def _step(self, step: int) -> None:
         buffer, layout = self._buffer, self._layout
@@ -78,7 +89,7 @@ class DeviceSampler:
             self._overran |= self._steps_left == 0
 
         row = buffer.observations[step + 1]
-        self._observe(seen, infos, row)
+        self._observe(seen, infos, row, ~terminated if self._envs.mode == "next-step" else None)
         if self._envs.mode == "next-step":
             # The filler row holds the final observation, with its own episode's state.
             fresh, self._resetting = self._resetting, ended
@@ -105,9 +116,9 @@ class DeviceSampler:
             flags = foreign.with_marks(*flags, self._column(marks).bool())
         return flags
 
-    def _observe(self, seen: Any, infos: Any, row: Tensor) -> None:
+    def _observe(self, seen: Any, infos: Any, row: Tensor, counted: Tensor | None) -> None:
         layout = self._layout
-        self._write(seen, row)
+        self._write(seen, row, counted)
         if layout.time_limit:
             row[:, layout.time.start] = self._steps_left / layout.time_limit
         if layout.mask_size:
@@ -121,13 +132,14 @@ class DeviceSampler:
             except (RuntimeError, TypeError, IndexError) as error:
                 raise EnvError(f"the env's masks do not fit {space}: {error}") from error
 
-    def _write(self, seen: Any, rows: Tensor) -> None:
+    def _write(self, seen: Any, rows: Tensor, counted: Tensor | None) -> None:
+        """Only the rows that are `counted` need to hold members of the space; None is for all."""
         try:
-            self._codec.write(seen, rows)
-        except (RuntimeError, LookupError, AttributeError, TypeError) as error:
-            raise EnvError(
-                f"the env's observations are not tensors that fit {self._layout.space}: {error}"
-            ) from error
+            for check in self._checks:
+                check.look_at(seen, counted)
+        except Misfit as misfit:
+            raise misfit.blaming_from(0) from None
+        self._codec.write(seen, rows)
 
     def _keep_finals(self, step: int, given: Any, state: Tensor | None) -> None:
         buffer = self._buffer
@@ -142,7 +154,7 @@ class DeviceSampler:
                 return self._keep_finals(step, None, state)
             trees = (some if own is None else own for own in given)
             given = map_leaves(self._layout.space, lambda *own: torch.stack(own), *trees)
-        self._write(given, self._finals[step])
+        self._write(given, self._finals[step], buffer.truncated[step] > buffer.terminated[step])
         if state is not None:
             self._finals[step, :, self._layout.state] = state
         return None
@@ -174,7 +186,10 @@ class DeviceSampler:
         return torch.cat([counts.sum((1, 2)), (sums - self._running).sum(1)])
 
     def _faults(self) -> list[tuple[Tensor, Any]]:
-        """For each kind of fault, the envs at fault and the error. The last two concern finals."""
+        """For each kind of fault, the envs at fault and the error. The last two concern finals.
+
+        The first is no fault: it finds an env whose whole episode goes on.
+        """
         buffer, layout = self._buffer, self._layout
         finals = buffer.observations[1:] if self._envs.mode == "next-step" else self._finals
         timed_out = buffer.truncated > buffer.terminated
@@ -184,16 +199,16 @@ class DeviceSampler:
 
         if finals is not None:
             buffer.finals = Finals(None, flat(finals))
-        if self._whole_episodes:
-            self._overran |= ~self._finished
         undrawn = (buffer.log_probs.isnan() & buffer.valid).any(0)
         return [
+            (~self._finished, lambda env: env),
+            *(check.fault() for check in self._checks if check.has_checked_values),
             (
                 bad(buffer.observations[:-1], buffer.valid),
                 partial(not_finite, what="an observation"),
             ),
             (~buffer.rewards.isfinite().all(0), partial(not_finite, what="a reward")),
-            (self._overran, partial(overran, limit=layout.time_limit or buffer.num_steps)),
+            (self._overran, partial(overran, limit=layout.time_limit or 0)),
             (undrawn, blocked if layout.mask_size else lambda _: diverged("the actor's output")),
             (self._lacking, lacks_final),
             (
@@ -204,7 +219,7 @@ class DeviceSampler:
 
     def _harvest(self, numbers: list[float], errors: list[Any]) -> Harvest:
         totals, firsts, sums = np.split(numbers, [5, 5 + len(errors)])
-        found = [
+        unfinished, *found = [
             error(int(env)) if env >= 0 else None for error, env in zip(errors, firsts, strict=True)
         ]
         self._buffer.fault = found[-2] or found[-1]
@@ -215,4 +230,4 @@ class DeviceSampler:
         tally = Tally()
         for name, (total, count) in zip(self._sums, sums.reshape(-1, 2).tolist(), strict=True):
             tally.add(name, total, count)
-        return Harvest(None, tally, totals)
+        return Harvest(None, tally, totals, unfinished)

@@ -52,6 +52,10 @@ class EpisodeStatistics:
             tally.merge(own_tally)
         return totals.tolist(), tally
 
+    def mark(self) -> tuple[list[float], Tally]:
+        """This rank's `state`."""
+        return self._totals.tolist(), Tally(self._tally)
+
     def restore(self, state: tuple[list[float], Tally]) -> None:
         self._totals[:], self._tally = state[0], Tally(state[1])
 

@@ -9,11 +9,12 @@ import numpy as np
 from vecpg import threads
 from vecpg.envs.group import common_description, one_each
 from vecpg.envs.infos import Tally
+from vecpg.envs.instance import Instance
 from vecpg.envs.interface import Endings, Mask, Start, Step
 from vecpg.envs.source import EnvSource
 from vecpg.envs.spaces import unbatched
 from vecpg.errors import EnvError
-from vecpg.rollout.processes import POSITION_STRIDE, Processes, WorkerDied, require_portable
+from vecpg.rollout.processes import POSITION_STRIDE, Processes, WorkerDied
 from vecpg.shares import shares
 
 if TYPE_CHECKING:
@@ -25,26 +26,45 @@ if TYPE_CHECKING:
 class WorkerPool:
     """`call`, `get_attr` and `set_attr` reach the envs as those of a gymnasium vector env do."""
 
-    def __init__(self, source: EnvSource, num_envs: int, workers: int) -> None:
-        require_portable(source, "use --vectorization sync")
-        self._processes = Processes(workers)
+    def __init__(
+        self,
+        source: EnvSource,
+        num_envs: int,
+        workers: int,
+        fork: bool,
+        made: list[Any] | None = None,
+    ) -> None:
+        """Forks can take over envs that are `made`. This process's copies are never stepped."""
+        self.num_envs, self._made = num_envs, made or []
+        self._shares = shares(num_envs, workers)
+        self._processes = Processes(workers, (source, self._made), fork)
         self.allocate = self._processes.memory.allocate
         self._positions = self.allocate((workers, POSITION_STRIDE), np.int64)
         self._positions[...] = -1
-        self._processes.ask("share_position", [(workers, index) for index in range(workers)])
-        self.host(source, num_envs)
-
-    def fingerprint(self) -> dict[str, str]:
-        """Of the env's code and data, as a worker has them after making its envs."""
-        return self._ask("fingerprint", [()])[0]
-
-    def host(self, source: EnvSource, num_envs: int) -> None:
-        """Replace the workers' envs with new ones."""
-        self.num_envs = num_envs
-        self._shares = shares(num_envs, min(len(self._processes), num_envs))
-        tasks = [(source, range(share.start, share.stop)) for share in self._shares]
-        self.description = common_description(self._ask("host", tasks))
+        self._ask("share_position", [(workers, index) for index in range(workers)])
+        tasks = [(range(share.start, share.stop),) for share in self._shares]
+        try:
+            self.description = common_description(self._ask("host", tasks))
+        except BaseException:
+            self.close()
+            raise
         self.single_observation_space, self.single_action_space, _ = self.description
+
+    def snapshot_shared_state(self) -> dict[str, int | None]:
+        """Have the workers note what their envs share. Returns the first one's checksums."""
+        return self._ask_all("snapshot_shared_state")[0]
+
+    def shared_change(self) -> str | None:
+        """The name of shared state that a worker's envs have changed since the snapshot."""
+        return next(filter(None, self._ask_all("shared_change")), None)
+
+    def take_back(self) -> list[Any]:
+        """End the workers, and return the envs that were `made`, as they were then."""
+        made, self._made = self._made, []
+        if made:
+            self._processes.kill()  # an env is closed once, by whoever has it last
+        self.close()
+        return made
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         tasks = [(name, args, kwargs)] * len(self._shares)
@@ -58,11 +78,14 @@ class WorkerPool:
         tasks = [("set_attr", name, values[share]) for share in self._shares]
         self._ask("on_envs", tasks, fatal=False)
 
-    def peek(self, seed: int) -> str | None:
-        return self._ask_all("on_envs", "peek", seed)[0]
+    def peek(self, seed: int) -> Start:
+        return self._start("peek", seed)
 
     def reset(self, seed: int | None) -> Start:
-        observations, masks, sources = zip(*self._ask_all("on_envs", "reset", seed), strict=True)
+        return self._start("reset", seed)
+
+    def _start(self, method: str, seed: int | None) -> Start:
+        observations, masks, sources = zip(*self._ask_all("on_envs", method, seed), strict=True)
         return Start(_joined(observations), _joined(masks), sources[0])
 
     def step(self, actions: Any, playing: Mask | None = None) -> Step:
@@ -110,6 +133,9 @@ class WorkerPool:
 
     def close(self) -> None:
         self._processes.close()
+        while self._made:  # the workers have closed their copies
+            if isinstance(env := self._made.pop(), Instance):
+                env.release()
 
     def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
         return self._ask(method, [arguments] * len(self._shares))
@@ -118,7 +144,7 @@ class WorkerPool:
         try:
             return self._processes.ask(method, tasks, fatal)
         except WorkerDied as death:
-            share = self._shares[min(death.worker, len(self._shares) - 1)]
+            share = self._shares[death.worker]
             at = self._positions[death.worker, 0]
             first, last = (share.start, share.stop - 1) if at < 0 else [share.start + at] * 2
             envs = f"env {first}" if first == last else f"envs {first} to {last}"

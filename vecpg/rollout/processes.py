@@ -1,5 +1,6 @@
 """Worker processes: starting them, asking them, noticing their deaths and ending them."""
 
+import multiprocessing
 import os
 import pickle
 import subprocess
@@ -7,8 +8,8 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Pipe, wait
 from typing import Any, NamedTuple
 
@@ -30,21 +31,53 @@ class WorkerDied(EnvError):
         self.worker, self.exit_code = worker, exit_code
 
 
+class LastResult(NamedTuple):
+    """A task's result from a worker that must be replaced before the next task."""
+
+    result: Any
+
+
+class _Fork:
+    """A forked worker, with those methods of `subprocess.Popen` that this module uses."""
+
+    stdin = None
+
+    def __init__(self, *arguments: Any) -> None:
+        from vecpg.rollout.worker import run_forked
+
+        context = multiprocessing.get_context("fork")
+        self._process = context.Process(target=run_forked, args=arguments, daemon=True)
+        self._process.start()
+        self.terminate, self.kill = self._process.terminate, self._process.kill
+
+    def poll(self) -> int | None:
+        return self._process.exitcode
+
+    def wait(self, timeout: float | None = None) -> int:
+        self._process.join(timeout)
+        if self._process.exitcode is None:
+            raise subprocess.TimeoutExpired("a worker", timeout or 0)
+        return self._process.exitcode
+
+
 class _Worker(NamedTuple):
-    process: subprocess.Popen[bytes]
+    process: subprocess.Popen[bytes] | _Fork
     connection: Any
 
 
 class Processes:
-    """Each runs `vecpg.rollout.worker` in a new interpreter: no fork, and no user's `__main__`."""
+    """Forks of this process, or new interpreters that never import the user's `__main__`.
 
-    def __init__(self, count: int) -> None:
-        self.memory = SharedMemory()
+    Each has `payload`: a fork as it is, and a new interpreter as a pickled copy.
+    """
+
+    def __init__(self, count: int, payload: Any, fork: bool) -> None:
+        self.memory, self._payload, self._forks = SharedMemory(), payload, fork
         self._workers: list[_Worker] = []
         self._busy: dict[_Worker, int] = {}  # with the number of each one's task
-        self.close = weakref.finalize(self, _stop, self._workers, self._busy, self.memory)
-        self._workers.extend(_start(self.memory.handle) for _ in range(count))
-        self.ask("register", [(packed_registry(),)] * count)
+        self.close = weakref.finalize(self, _close, self._workers, self._busy, self.memory)
+        self._workers.extend(self._start() for _ in range(count))
+        self._introduce(self._workers)
 
     def __len__(self) -> int:
         return len(self._workers)
@@ -54,59 +87,116 @@ class Processes:
 
         A `fatal` error is raised at once and ends the workers; any other waits for all answers.
         """
-        return self._distribute(method, arguments, fatal, lambda: None)
-
-    def map(
-        self, function: Callable[..., Any], tasks: Sequence[Arguments], watch: Callable[[], None]
-    ) -> list[Any]:
-        """Run each task on the next free worker. `watch` is called a few times a second."""
-        return self._distribute("run", [(function, task) for task in tasks], True, watch)
-
-    def _distribute(
-        self, method: str, tasks: Sequence[Arguments], fatal: bool, watch: Callable[[], None]
-    ) -> list[Any]:
         if not self.close.alive:
             raise InputError("these envs are closed")
-        messages = [(cloudpickle if task else pickle).dumps((method, task)) for task in tasks]
-        waiting, free = deque(enumerate(messages)), deque(self._workers)
-        results, errors = [None] * len(tasks), []
-        try:
-            while waiting or self._busy:
-                while waiting and free:
-                    worker, (index, message) = free.popleft(), waiting.popleft()
-                    self._busy[worker] = index
-                    with suppress(OSError):  # a dead worker is found below
-                        worker.connection.send_bytes(message)
-                for worker in self._answering():
-                    index = self._busy[worker]
-                    results[index], error = self._receive(worker)
+        messages = [_message(method, task) for task in arguments]
+        results, errors = [None] * len(messages), []
+        with self._closing_on_error():
+            for index, message in enumerate(messages):
+                self._send(self._workers[index], message, index)
+            while self._busy:
+                for _, index, result, error in self._answers():
                     if error and fatal:
                         raise error
+                    results[index] = result
                     errors += [error] if error else []
-                    free.append(worker)
-                watch()
-        except BaseException:
-            self.close()
-            raise
         if errors:
             raise errors[0]
         return results
 
-    def _answering(self) -> list[_Worker]:
+    def map(
+        self,
+        tasks: Iterable[Arguments],
+        watch: Callable[[], None] = lambda: None,
+        ahead: int = sys.maxsize,
+    ) -> Iterator[Any]:
+        """Yield `payload(*task)` for each task in order. `watch` is called a few times a second.
+
+        A task is drawn once the result `ahead` places before it has been yielded, and never
+        earlier or later. So a task may depend on results, and no timing changes it.
+        """
+        numbered, drawn, yielded = enumerate(tasks), 0, 0
+        waiting: deque[tuple[int, Arguments]] = deque()
+        results: dict[int, Any] = {}
+        free = deque(self._workers)
+        with self._closing_on_error():
+            while True:
+                while drawn - yielded < ahead and (task := next(numbered, None)):
+                    waiting.append(task)
+                    drawn += 1
+                while waiting and free:
+                    index, arguments = waiting.popleft()
+                    self._send(free.popleft(), _message("run", arguments), index)
+                if yielded in results:
+                    yield results.pop(yielded)
+                    yielded += 1
+                    continue
+                if yielded == drawn:
+                    return
+                for worker, index, result, error in self._answers():
+                    if error:
+                        raise error
+                    is_last = isinstance(result, LastResult)
+                    results[index] = result.result if is_last else result
+                    free.append(self._replaced(worker) if is_last else worker)
+                watch()
+
+    def kill(self) -> None:
+        """End the workers without closing their envs."""
+        for worker in self._workers:
+            worker.process.kill()
+        self.close()
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self) -> _Worker:
+        ours, theirs = Pipe()
+        with theirs:
+            if self._forks:
+                return _Worker(_Fork(theirs, self.memory.handle, os.getpid(), self._payload), ours)
+            return _Worker(_new_interpreter(theirs.fileno(), self.memory.handle), ours)
+
+    def _introduce(self, workers: list[_Worker]) -> None:
+        """A new interpreter first gets gymnasium's registry and the payload, and does not reply."""
+        if not self._forks:
+            message = pickle.dumps((packed_registry(), cloudpickle.dumps(self._payload)))
+            for worker in workers:
+                with suppress(OSError):  # a dead worker is found when it is asked
+                    worker.connection.send_bytes(message)
+
+    def _replaced(self, worker: _Worker) -> _Worker:
+        _stop([worker], {})
+        self._workers[self._workers.index(worker)] = fresh = self._start()
+        self._introduce([fresh])
+        return fresh
+
+    def _send(self, worker: _Worker, message: bytes, index: int) -> None:
+        self._busy[worker] = index
+        try:  # noqa: SIM105, as suppress costs a microsecond of each hand-over
+            worker.connection.send_bytes(message)
+        except OSError:  # a dead worker is found in `_answers`
+            pass
+
+    def _answers(self) -> Iterator[tuple[_Worker, int, Any, Exception | None]]:
+        """The worker, task, result and error of those that answer within a moment."""
         ready = wait([worker.connection for worker in self._busy], timeout=0.25)
         if not ready:  # an env's own child process can hold a dead worker's pipe open
             for worker in self._workers:
                 if worker.process.poll() is not None:
                     raise self._death(worker)
-        return [worker for worker in self._busy if worker.connection in ready]
-
-    def _receive(self, worker: _Worker) -> Any:
-        try:
-            message = worker.connection.recv_bytes()
-        except (EOFError, OSError):
-            raise self._death(worker) from None
-        del self._busy[worker]
-        return pickle.loads(message)
+        for worker in [worker for worker in self._busy if worker.connection in ready]:
+            try:
+                message = worker.connection.recv_bytes()
+            except (EOFError, OSError):
+                raise self._death(worker) from None
+            index, (result, error) = self._busy.pop(worker), pickle.loads(message)
+            yield worker, index, result, error
 
     def _death(self, worker: _Worker) -> WorkerDied:
         return WorkerDied(self._workers.index(worker), _wait(worker, GRACE_SECONDS + 1))
@@ -122,34 +212,32 @@ def require_portable(source: object, otherwise: str) -> None:
         ) from error
 
 
-def _start(memory: int | str) -> _Worker:
-    ours, theirs = Pipe()
+def _message(method: str, arguments: Arguments) -> bytes:
+    return (cloudpickle if arguments else pickle).dumps((method, arguments))
+
+
+def _new_interpreter(pipe: int, memory: int | str) -> subprocess.Popen[bytes]:
     variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ}
     variables["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
     # In a group of their own, workers do not get the terminal's Ctrl-C: the parent ends them.
     inherit: dict[str, Any]
     if sys.platform == "win32":
-        os.set_handle_inheritable(theirs.fileno(), True)
-        handles = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [theirs.fileno()]})
+        os.set_handle_inheritable(pipe, True)
+        handles = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [pipe]})
         inherit = {"startupinfo": handles, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     else:
-        inherit = {"pass_fds": [theirs.fileno(), memory], "start_new_session": True}
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "vecpg.rollout.worker",
-        str(theirs.fileno()),
-        str(memory),
-    ]
-    with theirs:
-        # Nothing is written to a worker's standard input: its end tells it that the parent is gone.
-        return _Worker(
-            subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, **inherit), ours
-        )
+        inherit = {"pass_fds": [pipe, memory], "start_new_session": True}
+    command = [sys.executable, "-P", "-m", "vecpg.rollout.worker", str(pipe), str(memory)]
+    # Nothing is written to a worker's standard input: its end tells it that the parent is gone.
+    return subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, **inherit)
 
 
-def _stop(workers: list[_Worker], busy: dict[_Worker, int], memory: SharedMemory) -> None:
+def _close(workers: list[_Worker], busy: dict[_Worker, int], memory: SharedMemory) -> None:
+    _stop(workers, busy)
+    memory.close()
+
+
+def _stop(workers: list[_Worker], busy: dict[_Worker, int]) -> None:
     for worker in workers:
         if worker in busy:
             worker.process.terminate()
@@ -160,9 +248,8 @@ def _stop(workers: list[_Worker], busy: dict[_Worker, int], memory: SharedMemory
     for worker in workers:
         _wait(worker, deadline - time.monotonic())
         worker.connection.close()
-        assert worker.process.stdin
-        worker.process.stdin.close()
-    memory.close()
+        if worker.process.stdin:
+            worker.process.stdin.close()
 
 
 def _wait(worker: _Worker, seconds: float) -> int:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import numpy as np
 
 from vecpg.engines.interface import Actor
+from vecpg.envs.checks import Misfit
 from vecpg.envs.infos import Tally
 from vecpg.envs.interface import Endings, Envs
-from vecpg.errors import EnvError, InputError, blocked, diverged, not_finite, overran
+from vecpg.errors import blocked, diverged, not_finite, overran
 from vecpg.rollout.buffer import Finals, RolloutBuffer
 
 
@@ -18,6 +19,7 @@ class Harvest(NamedTuple):
     finals: list[Finals] | None  # None from a sampler that has set them itself
     tally: Tally
     totals: Any = None  # for `EpisodeStatistics`, from a sampler that counts its own episodes
+    unfinished: int | None = None  # from such a sampler: an env whose whole episode goes on
 
 
 class Sampler(Protocol):
@@ -41,28 +43,27 @@ class StepSampler:
     def restart(self, seed: int | None) -> None:
         codec, rows = self._buffer.observation_codec, self._buffer.observations[-1, self._columns]
         start = self._envs.reset(seed)
-        codec.write(start.observations, rows, self._columns.start)
+        self._write(start.observations, start.masks, rows)
         self._steps_left[:] = codec.time_limit or 0
         codec.write_time(self._steps_left, rows)
         rows[:, codec.state] = 0
-        if codec.mask_size:
-            self._write_masks(start.masks, rows)
+        self._playing = np.ones(self._envs.num_envs, bool) if self._whole_episodes else None
 
     def fill(self) -> Harvest:
         buffer, columns, codec = self._buffer, self._columns, self._buffer.observation_codec
         observations, rewards = buffer.observations[1:, columns], buffer.rewards[:, columns]
         act, cast, step_envs = self._act, buffer.action_codec.cast, self._envs.step
-        playing = np.ones(self._envs.num_envs, bool) if self._whole_episodes else None
+        playing = self._playing
         finals: list[Finals] = []
         tally = Tally()
         for step in range(buffer.num_steps):
+            if playing is not None and not np.count_nonzero(playing):
+                break
             if not act(step):
                 explain_bad_action(buffer, step, columns)
             seen, masks, rewards[step], valid, endings = step_envs(cast(self._actions), playing)
             rows = observations[step]
-            codec.write(seen, rows, columns.start)
-            if codec.mask_size:
-                self._write_masks(masks, rows)
+            self._write(seen, masks, rows)
             if codec.time_limit:
                 codec.write_time(self._count_down(valid, endings), rows)
             if valid is not None:
@@ -73,17 +74,19 @@ class StepSampler:
                 finals += self._record(step, endings, rows)
                 tally.merge(endings.tally)
                 if playing is not None:
-                    playing = playing > (endings.terminated | endings.truncated)
-                    if not playing.any():
-                        break
+                    playing = self._playing = playing > (endings.terminated | endings.truncated)
         return Harvest(finals, tally)
 
-    def _write_masks(self, masks: Any, rows: Any) -> None:
+    def _write(self, observations: Any, masks: Any, rows: Any) -> None:
+        buffer, codec = self._buffer, self._buffer.observation_codec
         try:
-            flags = self._buffer.action_codec.flat_masks(masks, len(rows))
-        except InputError as error:
-            raise EnvError(f"among envs {self._columns.start} and up, {error}") from None
-        rows[:, self._buffer.observation_codec.mask] = flags
+            codec.write(observations, rows, buffer.origin)
+            if codec.unused:
+                codec.check_unused(observations, len(rows))
+            if codec.mask_size:
+                rows[:, codec.mask] = buffer.action_codec.flat_masks(masks, len(rows))
+        except Misfit as misfit:
+            raise misfit.blaming_from(self._columns.start) from None
 
     def _count_down(self, valid: Any, endings: Endings | None) -> Any:
         self._steps_left -= 1 if valid is None else valid
@@ -107,11 +110,12 @@ class StepSampler:
         buffer.truncated[step, columns] = endings.truncated
         if given:
             envs = np.array(list(given))
+            rows = np.zeros((len(envs), codec.size), np.float32)
             try:
-                rows = codec.encode(list(given.values()), 0)
-            except InputError as error:
-                names = ", ".join(map(str, columns.start + envs))
-                raise EnvError(f"among the final observations of envs {names}: {error}") from None
+                codec.write(list(given.values()), rows, buffer.origin)
+                codec.check_unused(list(given.values()), len(envs))
+            except Misfit as misfit:
+                raise misfit.blaming(columns.start + int(envs[misfit.env or 0])) from None
             # A final observation is valued with the memory of the episode that it ends.
             rows[:, codec.state] = following[envs, codec.state]
             finals.append(Finals(step * buffer.num_envs + columns.start + envs, rows))

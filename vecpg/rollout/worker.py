@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import multiprocessing
 import os
 import pickle
 import signal
@@ -11,16 +12,18 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing import connection
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import numpy as np
+from threadpoolctl import threadpool_limits
 
+from vecpg.envs.global_generators import GlobalStreams
 from vecpg.envs.group import EnvGroup
 from vecpg.envs.interface import Description
 from vecpg.envs.registry import adopt_registry
-from vecpg.envs.source import EnvSource
 from vecpg.errors import EnvError, Terminated, VecpgError, stop
 from vecpg.machine import GC_THRESHOLD
 from vecpg.rollout.processes import GRACE_SECONDS, POSITION_STRIDE
@@ -34,24 +37,33 @@ if TYPE_CHECKING:
 class Host:
     """What the parent can ask of a worker."""
 
-    def __init__(self, memory: SharedMemory) -> None:
-        self._memory = memory
+    def __init__(self, memory: SharedMemory, payload: Any) -> None:
+        self._memory, self._payload = memory, payload
         self.envs: EnvGroup | None = None
-
-    def register(self, specs: list[bytes]) -> None:
-        adopt_registry(specs)
 
     def share_position(self, workers: int, index: int) -> None:
         self._at = self._memory.allocate((workers, POSITION_STRIDE), np.int64)[index].data
 
-    def fingerprint(self) -> dict[str, str]:
-        return self._source.fingerprint()
-
-    def host(self, source: EnvSource, indices: range) -> Description:
-        self.close()
-        self.envs, self._first = EnvGroup(source.make, indices, self._at), indices.start
-        self._source = source
+    def host(self, indices: range) -> Description:
+        """The payload is a source, and all of its envs if the parent made them before it forked."""
+        self._source, made = self._payload
+        self._source.enter_process(indices.start, branches=not made)
+        if made:
+            envs = made[indices.start : indices.stop]
+            made[indices.start : indices.stop] = [None] * len(envs)  # so that closing frees them
+            self.envs = EnvGroup(envs, self._source.reads_masks, indices.start, self._at)
+        else:
+            self.envs = EnvGroup.made(self._source, indices, self._at)
+        self._first = indices.start
         return self.envs.description
+
+    def snapshot_shared_state(self) -> dict[str, int | None]:
+        assert self.envs
+        self._shared_state = self._source.shared_state(self.envs.envs)
+        return self._shared_state.checksums
+
+    def shared_change(self) -> str | None:
+        return self._shared_state.changed()
 
     def on_envs(self, method: str, *arguments: Any) -> Any:
         return getattr(self.envs, method)(*arguments)
@@ -60,8 +72,8 @@ class Host:
         assert self.envs
         return self.envs.call(name, *args, **kwargs)
 
-    def run(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        return function(*arguments)
+    def run(self, *arguments: Any) -> Any:
+        return self._payload(*arguments)
 
     def attach(self, actor: "Actor", layout: dict[str, Any], whole_episodes: bool) -> None:
         from vecpg.rollout.buffer import RolloutBuffer  # only now is Numba needed
@@ -101,31 +113,67 @@ def _portable(error: Exception) -> Exception:
     return EnvError(f"a worker raised {error!r}\n\n{traceback.format_exc().rstrip()}")
 
 
-def _exit_with_parent(lifeline: int) -> None:
-    os.read(lifeline, 1)
+def _exit_after(wait_for_parent: Callable[[], Any]) -> None:
+    wait_for_parent()
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(GRACE_SECONDS)
     os._exit(1)
 
 
-def main(pipe_handle: str, memory_handle: str) -> None:
+def _begin(wait_for_parent: Callable[[], Any]) -> None:
     gc.set_threshold(GC_THRESHOLD)
-    faulthandler.enable()  # a crash in an env's native code leaves its Python traceback
+    faulthandler.enable(2)  # a crash in an env's native code leaves its Python traceback
     signal.signal(signal.SIGTERM, stop)
-    threading.Thread(target=_exit_with_parent, args=[os.dup(0)], daemon=True).start()
+    threading.Thread(target=_exit_after, args=[wait_for_parent], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if sys.platform == "win32":
-        pipe, memory = connection.PipeConnection(int(pipe_handle)), SharedMemory(memory_handle)
-    else:
-        pipe, memory = connection.Connection(int(pipe_handle)), SharedMemory(int(memory_handle))
-    host = Host(memory)
+
+
+def _work(pipe: Any, host: Host) -> None:
     try:
         with suppress(EOFError, ConnectionError, Terminated):
             serve(pipe, host)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         host.close()
-        gc.freeze()  # the parent is waiting, and a last collection takes a while
+
+
+def run_forked(pipe: Any, memory_handle: int, parent_id: int, payload: Any) -> None:
+    def wait_for_parent() -> None:  # later forks would hold a pipe from the parent open
+        while os.getppid() == parent_id:
+            time.sleep(0.1)
+
+    gc.freeze()  # the parent's garbage is the parent's to finalise
+    os.setsid()  # away from the terminal's Ctrl-C: the parent ends its workers
+    signal.set_wakeup_fd(-1)  # that of the parent's event loop
+    multiprocessing.current_process().daemon = False  # or an env could start no process
+    # OpenMP's threads did not survive the fork, and it would wait for them.
+    threadpool_limits(1)
+    os.environ.update({"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ})
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    _begin(wait_for_parent)
+    _work(pipe, Host(SharedMemory(memory_handle), payload))
+    gc.collect()  # a fork ends without closing the files that its envs left open
+
+
+def main(pipe_handle: str, memory_handle: str) -> None:
+    _begin(partial(os.read, os.dup(0), 1))
+    if sys.platform == "win32":
+        pipe, memory = connection.PipeConnection(int(pipe_handle)), SharedMemory(memory_handle)
+    else:
+        pipe, memory = connection.Connection(int(pipe_handle)), SharedMemory(int(memory_handle))
+    with suppress(EOFError, ConnectionError, Terminated):
+        registry, pickled = pickle.loads(pipe.recv_bytes())
+        adopt_registry(registry)
+        try:
+            with GlobalStreams(0).installed():  # for what the user's modules draw as they load
+                payload = pickle.loads(pickled)
+        except Exception as error:
+            pipe.recv_bytes()
+            pipe.send_bytes(pickle.dumps((None, _portable(error))))
+            return
+        _work(pipe, Host(memory, payload))
+    gc.freeze()  # the parent is waiting, and a last collection takes a while
 
 
 if __name__ == "__main__":

@@ -42,13 +42,20 @@ class Comparison:
 
     def figure(self) -> Figure:
         figure = Figure(figsize=(8, 4.6 + 0.22 * len(self.curves)), layout="constrained")
-        axes = figure.add_subplot(ylabel=metric_title(self.metric))
+        axes = figure.add_subplot()
+        axes.set_ylabel(metric_title(self.metric), parse_math=False)
         axes.set_title(f"{self.title}\n{INTERVAL_NOTE}".strip(), fontsize=10, parse_math=False)
         for index, (label, own) in enumerate(self.curves.items()):
             seeds = f"{own.seeds} seed{'s' * (own.seeds > 1)}"
             draw_band(axes, own.x, own.estimate, f"{label} ({seeds})".replace("$", r"\$"), index)
         style_axes(axes, self.x)
-        figure.legend(loc="outside lower center", frameon=False)
+        lines = axes.get_lines()  # given, or a label that starts with _ would be left out
+        figure.legend(
+            lines,
+            [str(line.get_label()) for line in lines],
+            loc="outside lower center",
+            frameon=False,
+        )
         return figure
 
     def write_csv(self, path: Location) -> None:
@@ -99,9 +106,15 @@ def plot(
 
 
 def _full_name(metric: str, logged: set[str]) -> str:
-    matches = [key for key in logged if metric in (key, key.rpartition("/")[2])]
-    matches = [key for key in matches if not key.startswith("eval/")] or matches
-    if len(matches) != 1:
+    """vecpg's own metrics come before the env's infos, and those before the evaluation's."""
+    matches = sorted(key for key in logged if f"/{key}".endswith(f"/{metric}"))
+    if metric in matches:
+        return metric
+    for group in ("eval/", "infos/"):
+        matches = [key for key in matches if not key.startswith(group)] or matches
+    if len(matches) > 1:
+        raise InputError(f"the metric {metric} is ambiguous. Give one of: {', '.join(matches)}.")
+    if not matches:
         names = ", ".join(sorted(logged)) or "nothing yet"
         raise InputError(f"these runs have no metric {metric}. They logged: {names}.")
     return matches[0]

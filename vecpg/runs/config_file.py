@@ -10,12 +10,14 @@ import tomli_w
 
 from vecpg.config import OPTIONS, checked_options, flag
 from vecpg.errors import InputError
-from vecpg.files import FORMAT_VERSION, check_version, replacing
+from vecpg.files import FORMAT_VERSION, checked_version, replacing
+from vecpg.migrations import migrate_options
 
 CONFIG_FILE = "config.toml"
 
 _MOST_BYTES = 1 << 24
 _KWARGS = ("env_kwargs", "eval_env_kwargs")
+_WRAPPERS = ("wrappers", "eval_wrappers")
 _LITERAL = "python_literal"  # the one key of a table that stands for a value TOML cannot hold
 _GROUPS = {option.metadata["group"] for option in OPTIONS.values()}
 
@@ -33,8 +35,8 @@ def storable(options: Mapping[str, Any]) -> dict[str, Any]:
     stored = dict(options)
     for key in stored.keys() & _KWARGS:
         stored[key] = {name: _storable(value) for name, value in options[key].items()}
-    if "wrappers" in stored:
-        stored["wrappers"] = list(map(_storable, options["wrappers"]))
+    for key in stored.keys() & _WRAPPERS:
+        stored[key] = list(map(_storable, options[key]))
     return stored
 
 
@@ -61,7 +63,7 @@ def read_options(path: Path, needs_env: bool = False) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
     own_env = {"env_id": Unstored("env")} if needs_env and "format_version" in table else {}
-    check_version(table.pop("format_version", FORMAT_VERSION), path)
+    migrate_options(checked_version(table.pop("format_version", FORMAT_VERSION), path), table)
     try:
         return own_env | _checked(table)
     except InputError as error:
@@ -98,8 +100,9 @@ def _checked(table: dict[str, Any]) -> dict[str, Any]:
         if (name := key.replace("-", "_")) in options:
             raise InputError(f"{name} is set twice")
         options[name] = value
-    if isinstance(options.get("wrappers"), list):
-        options["wrappers"] = list(map(_restored, options["wrappers"]))
+    for key in options.keys() & _WRAPPERS:
+        if isinstance(options[key], list):
+            options[key] = list(map(_restored, options[key]))
     options = checked_options(options)
     if "config" in options:
         raise InputError("a config file cannot name another")

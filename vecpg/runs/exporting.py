@@ -80,6 +80,7 @@ class _Graph(nn.Module):
         super().__init__()
         self.policy, layout = policy, policy.observation_codec
         self.codec = TensorCodec(layout, policy.action_codec)
+        self.codec.origin.copy_(policy.observation_normaliser.origin)
         self.inputs = _signature("observation", [part.leaf for part in layout.actor_parts])
         self.outputs = _signature("action", [leaf for leaf, _ in policy.action_codec.parts])
         if layout.time_limit:

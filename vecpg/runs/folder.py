@@ -15,7 +15,7 @@ from typing import Any
 
 from vecpg.config import Config
 from vecpg.errors import InputError
-from vecpg.files import FORMAT_VERSION, replacing, writing
+from vecpg.files import FORMAT_VERSION, are_numbers, replacing, require, writing
 from vecpg.runs.config_file import CONFIG_FILE, write_options
 
 METRICS_FILE = "metrics.jsonl"
@@ -157,7 +157,9 @@ def read_summary(folder: Path) -> dict[str, Any]:
     """Empty while the run is going on."""
     path = folder / SUMMARY_FILE
     with _reading(path):
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        summary = dict(json.loads(path.read_bytes())) if path.exists() else {}
+        require(are_numbers(summary.get("steps", 0), summary.get("eval_return") or 0), "a field")
+    return summary
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:
@@ -178,17 +180,24 @@ def last_metrics(folder: Path) -> dict[str, float] | None:
 def _parsed(lines: Any) -> Iterator[dict[str, float]]:
     for line in filter(bytes.strip, lines):
         try:
-            yield dict(json.loads(line))
+            metrics = dict(json.loads(line))
         except ValueError:
-            if line.endswith(b"\n"):  # a last line may be half written
+            if line.endswith(b"\n"):
                 raise
+            continue  # a last line may be half written
+        is_sound = {"steps", "seconds"} <= metrics.keys() and {*map(type, metrics.values())} <= {
+            int,
+            float,
+        }
+        require(is_sound, "a line")
+        yield metrics
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, TypeError, ValueError) as error:
+    except (OSError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
 
 

@@ -1,6 +1,7 @@
 """Finding runs, merging those that differ only in their seed, and labelling what is left."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,13 +9,15 @@ from typing import Any, NamedTuple
 from vecpg.config import OPTIONS
 from vecpg.defaults import resolve
 from vecpg.errors import InputError
-from vecpg.runs.config_file import read_options
-from vecpg.runs.folder import METRICS_FILE, read_summary
+from vecpg.files import damage_in, read_archive
+from vecpg.runs.config_file import read_options, unstored_in
+from vecpg.runs.folder import CHECKPOINT_FILE, METRICS_FILE, POLICY_FILE, read_summary
 
 # Separate jobs of one experiment may differ in these. They split runs only if seeds repeat.
 _INCIDENTAL = (
     "cores",
     "num_workers",
+    "auto_sampling",
     "report_steps",
     "preset",
     "eval_episodes",
@@ -29,17 +32,37 @@ class Run(NamedTuple):
     folder: Path
     options: dict[str, Any]
     summary: dict[str, Any]  # empty while the run is going on
+    given: Path  # the folder that it was found in
+    code: tuple[str, ...]  # the roles of the user's modules, and any extra loss
+
+    @property
+    def is_fully_named(self) -> bool:
+        """Whether its files tell what it ran. They do not tell one Python object from another."""
+        has_objects = any(map(unstored_in, self.options.values()))
+        return "env_id" in self.options and not (self.code or has_objects)
 
 
 def find_runs(paths: Iterable[str | PathLike[str]]) -> list[Run]:
     """The runs in, or anywhere below, these folders."""
-    folders: dict[Path, Path] = {}
+    folders: dict[Path, tuple[Path, Path]] = {}
     for path in map(Path, paths):
         found = sorted(path.rglob(METRICS_FILE), key=lambda file: (len(str(file)), file))
         if not found:
             raise InputError(f"there is no run in {path}: it has no {METRICS_FILE}")
-        folders |= {file.parent.resolve(): file.parent for file in found}
-    return [Run(folder, read_options(folder), read_summary(folder)) for folder in folders.values()]
+        folders |= {file.parent.resolve(): (file.parent, path) for file in found}
+    return [
+        Run(folder, read_options(folder), read_summary(folder), given, _users_code(folder))
+        for folder, given in folders.values()
+    ]
+
+
+def _users_code(folder: Path) -> tuple[str, ...]:
+    for file in (folder / CHECKPOINT_FILE, folder / POLICY_FILE):
+        with suppress(InputError), damage_in(file):  # a plot needs neither file
+            description = read_archive(file, with_arrays=False).description
+            has_loss = description.get("learner", {}).get("extra_loss")
+            return (*map(str, description["own_modules"]), *["extra_loss"] * bool(has_loss))
+    return ()
 
 
 def grouped(runs: list[Run]) -> tuple[dict[str, list[Run]], str]:
@@ -49,11 +72,13 @@ def grouped(runs: list[Run]) -> tuple[dict[str, list[Run]], str]:
         repeats = len({run.options.get("seed") for run in group}) < len(group)
         groups += _split(group, ["seed"]) if repeats else [group]
     settings = [_settings(group[0]) for group in groups]
-    chosen = {"env", *(name for group in groups for name in _chosen(group[0].options))}
-    differing = [name for name in ["env", *_ORDER] if _differs(name, settings)]
+    chosen = {"env", "code", *(name for group in groups for name in _chosen(group[0].options))}
+    differing = [name for name in ["env", "code", *_ORDER] if _differs(name, settings)]
     shown = [name for name in differing if name in chosen - {"seed", "env_id", *_INCIDENTAL}]
     if len({_label(own, shown) for own in settings}) < len(groups):
-        shown = [name for name in differing if name not in ("seed", "env_id")]
+        shown = [name for name in differing if name not in ("seed", "env_id", "auto_sampling")]
+    if len({_label(own, shown) for own in settings}) < len(groups):
+        shown.append("folder")
 
     title = ", ".join(str(settings[0].get(n)) for n in ("env", "algo") if n not in differing)
     labelled: dict[str, list[Run]] = {}
@@ -67,7 +92,9 @@ def grouped(runs: list[Run]) -> tuple[dict[str, list[Run]], str]:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    return {"env": run.options.get("env_id") or run.summary.get("env", "env"), **run.options}
+    env = run.options.get("env_id") or str(run.summary.get("env", "env"))
+    settings = {"env": env, "code": run.code, **run.options}
+    return settings if run.is_fully_named else settings | {"folder": run.given}
 
 
 def _split(runs: list[Run], ignored: list[str]) -> list[list[Run]]:
@@ -97,8 +124,10 @@ def _differs(name: str, settings: list[dict[str, Any]]) -> bool:
 
 def _label(settings: dict[str, Any], names: list[str]) -> str:
     def shown(name: str, value: Any) -> str:
-        if name in ("env", "algo"):
+        if name in ("env", "algo", "folder"):
             return str(value)
+        if name == "code":
+            return f"own {' '.join(value)}" if value else "no own code"
         if isinstance(value, dict):
             prefix = "eval " * name.startswith("eval")
             return prefix + (" ".join(f"{key}={value[key]}" for key in value) or "no kwargs")

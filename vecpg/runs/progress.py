@@ -1,7 +1,9 @@
 """Progress on the terminal: a bar, or plain lines when the output is a file or a pipe."""
 
+import math
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from tqdm import tqdm
@@ -41,6 +43,10 @@ class Progress:
         if report.episodic_return is not None:
             size = abs(report.episodic_return)
             self._return = format(report.episodic_return, ",.1f" if size >= 10 else ".3g")
+        score, reached = report.infos.get("episode/r"), report.episodic_return
+        if score is not None and reached is not None:  # noqa: SIM102
+            if "score" in self._extras or not math.isclose(score, reached, rel_tol=1e-4):
+                self._extras["score"] = f"score {score:,.4g}"  # as the env records it
         if "is_success" in report.infos:
             self._extras["success"] = f"success {report.infos['is_success']:.0%}"
         if report.evaluation is not None:
@@ -74,6 +80,7 @@ def headline(
     masks: str | None = None,
     ranks: int = 1,
     device: str | None = None,
+    remarks: Sequence[str] = (),
 ) -> str:
     """The first line of a run: what was chosen. `device` is the reason for that choice."""
     steps = "whole episodes" if config.whole_episodes else f"{config.num_steps:,} steps"
@@ -98,7 +105,15 @@ def headline(
         parts.append(f"seeds {config.seed} to {config.seed + config.num_seeds - 1}")
     if preset:
         parts.append("preset " + as_flags(preset))
-    return " | ".join(parts)
+    return " | ".join([*parts, *remarks])
+
+
+def staying_remark(reason: str) -> str:
+    return f'the envs stay in this process, {reason}; vectorization="workers" would use all cores'
+
+
+def dropped_remark(changes: list[str]) -> str:
+    return f"new envs lack your earlier {', '.join(changes)}"
 
 
 def closing_lines(summary: dict[str, Any]) -> list[str]:

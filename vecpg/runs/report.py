@@ -1,7 +1,9 @@
 """What a trainer tells its user after some updates."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from vecpg.files import are_counts, are_numbers, require
 
 if TYPE_CHECKING:
     from vecpg.evaluation import Evaluation
@@ -25,6 +27,16 @@ class Report:
     timeouts: dict[str, float | None] = field(default_factory=dict)
     infos: dict[str, float] = field(default_factory=dict)
     evaluation: "Evaluation | None" = None
+
+    @classmethod
+    def from_stored(cls, fields: dict[str, Any]) -> "Report":
+        report = cls(**fields)
+        counts = report.steps, report.gradient_steps
+        counts += report.episodes_terminated, report.episodes_truncated  # type: ignore[assignment]
+        is_sound = report.evaluation is None and are_counts(*counts)
+        is_sound = is_sound and are_numbers(report.seconds, least=0)
+        require(is_sound and are_numbers(*report.metrics.values()), "its last report")
+        return report
 
     @property
     def steps_per_second(self) -> float:

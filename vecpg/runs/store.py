@@ -1,19 +1,30 @@
 """What a run of one seed writes into its folder, in an order that survives a kill at any point."""
 
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 from vecpg.config import Config
 from vecpg.errors import InputError, require_extra
-from vecpg.files import Archive, damage_in, read_archive, write_archive, writing
+from vecpg.files import (
+    Archive,
+    are_counts,
+    are_numbers,
+    damage_in,
+    read_archive,
+    require,
+    write_archive,
+    writing,
+)
 from vecpg.learning.learner import Learner
 from vecpg.policy.policy import Policy
-from vecpg.policy.storage import packed, restore
+from vecpg.policy.storage import packed
+from vecpg.runs.config_file import storable
 from vecpg.runs.folder import (
     BEST_POLICY_FILE,
     CHECKPOINT_FILE,
     POLICY_FILE,
     RunFolder,
+    read_summary,
 )
 from vecpg.runs.report import Report
 
@@ -26,11 +37,14 @@ class Store:
     def __init__(self, name: str, config: Config) -> None:
         if config.tensorboard:
             require_extra("tensorboard", "--tensorboard", "tensorboard")
-        self._name, self._config = name, config
+        self._name, self.config = name, config
         self.folder = RunFolder(name, config)
         # Returns from before and after a change of these cannot be compared.
         self.yardstick = repr([getattr(config, name) for name in _OF_THE_EVALUATION])
-        self._log_size = self._saved_steps = self._logged_steps = 0
+        if config.eval_wrappers is not None:
+            self.yardstick += repr(storable({"eval_wrappers": config.eval_wrappers}))
+        self._log_size = self._saved_steps = self._logged_steps = self._policy_steps = 0
+        self.earlier_summary: dict[str, Any] = {}
         self._board: Any = None
         self.best_return: float | None = None
 
@@ -49,15 +63,27 @@ class Store:
                 and (own := read_archive(best).description)["yardstick"] == self.yardstick
             ):
                 self.best_return = own["eval_return"]
+                require(are_numbers(self.best_return), "its return")
         with damage_in(file):
             checkpoint = read_archive(file)
             self._log_size = checkpoint.description["log_size"]
+            self._saved_steps = checkpoint.description["run"]["counts"][0]
+            require(are_counts(self._log_size, self._saved_steps), "its counts")
+        self.folder.log_size = self.folder.size_of_log()
+        with suppress(InputError):  # the checkpoint can replace both of these files
+            self.earlier_summary = read_summary(self.folder.path)
+            policy = read_archive(self.folder.path / POLICY_FILE).description
+            steps = policy.get("steps", self.earlier_summary.get("steps", 0))
+            self._policy_steps = steps if are_counts(steps) else 0
         return checkpoint
 
     def begin(self, logged_steps: int) -> None:
-        self.folder.write_config(self._config.in_effect())
+        self.write_config()
         self.folder.cut_log(self._log_size)
         self._logged_steps = logged_steps
+
+    def write_config(self) -> None:
+        self.folder.write_config(self.config.in_effect())
 
     def reopen(self) -> None:
         self.folder.lock()
@@ -69,7 +95,7 @@ class Store:
 
     def log(self, report: Report, policy: Policy) -> None:
         self.folder.log(metrics := report.metrics)
-        if self._config.tensorboard:
+        if self.config.tensorboard:
             self._log_to_board(metrics, report.steps)
         self._logged_steps, reached = report.steps, report.evaluation
         if reached is not None and (self.best_return is None or reached >= self.best_return):
@@ -79,19 +105,27 @@ class Store:
             )
             write_archive(self.folder.path / BEST_POLICY_FILE, best)
 
-    def write_checkpoint(self, learner: Learner, state: dict[str, Any]) -> None:
+    def write_checkpoint(
+        self, learner: Learner, state: dict[str, Any], env: Archive, is_done: bool
+    ) -> None:
         self.folder.sync_log()
         if self._board:
             self._board.flush()
-        policy, own = packed(learner.policy), learner.state()
-        extra = {"learner": own.description, "run": state, "log_size": self.folder.log_size}
-        checkpoint = Archive(policy.description | extra, policy.arrays | own.arrays)
+        policy, own, steps = packed(learner.policy), learner.state(), state["counts"][0]
+        parts = {"learner": own.description, "run": state, "env": env.description}
+        extra = parts | {"log_size": self.folder.log_size}
+        checkpoint = Archive(policy.description | extra, policy.arrays | own.arrays | env.arrays)
         write_archive(self.folder.path / CHECKPOINT_FILE, checkpoint)
-        write_archive(self.folder.path / POLICY_FILE, policy)
-        self._saved_steps = state["counts"][0]
+        self._saved_steps = steps
+        self._policy_steps = 0 if is_done else self._policy_steps
+        self.write_policy(policy, steps)
 
-    def write_policy(self, policy: Policy) -> None:
-        write_archive(self.folder.path / POLICY_FILE, packed(policy))
+    def write_policy(self, policy: Archive, steps: int) -> None:
+        """Unless a later one is stored, as after a fault that left no checkpoint."""
+        if steps >= self._policy_steps:
+            stamped = policy._replace(description=policy.description | {"steps": steps})
+            write_archive(self.folder.path / POLICY_FILE, stamped)
+            self._policy_steps = steps
 
     def resume_note(self) -> str:
         return (
@@ -100,7 +134,7 @@ class Store:
         )
 
     def conclude(self, summary: dict[str, Any]) -> None:
-        config = self._config
+        config = self.config
         self.folder.write_summary(summary)
         if config.curves:
             from vecpg.runs.curves import draw_curves  # matplotlib is slow to import
@@ -125,11 +159,3 @@ class Store:
                 self._board = SummaryWriter(folder, purge_step=self._logged_steps + 1)
             for key in (own for own in metrics if "/" in own):
                 self._board.add_scalar(key, metrics[key], steps)
-
-
-def restore_checkpoint(learner: Learner, checkpoint: Archive, file: Path) -> dict[str, Any]:
-    """Into the learner and its policy. Returns the run's own state."""
-    restore(learner.policy, checkpoint, file)
-    learner.restore(Archive(checkpoint.description["learner"], checkpoint.arrays))
-    state: dict[str, Any] = checkpoint.description["run"]
-    return state

@@ -23,7 +23,7 @@ from vecpg.engines.compiled.network import (
 from vecpg.engines.compiled.simd import LANES, Pointer, Vector, at, zeros
 from vecpg.engines.interface import Stage
 from vecpg.envs.actions import ActionCodec
-from vecpg.envs.observations import ObservationCodec
+from vecpg.envs.observations import ObservationCodec, Origin
 from vecpg.formulas import where
 from vecpg.jit import Doubles2D, Floats, Floats2D, helper, inlined, kernel, unchecked
 
@@ -38,8 +38,12 @@ class CompiledActor:
         layout: ObservationCodec,
         codec: ActionCodec,
         normaliser: Floats2D,
+        origin: Origin,
     ) -> None:
-        self._arguments = (sizes, activation, layout, codec, normaliser)
+        self._arguments, self.origin = (
+            (sizes, activation, layout, codec, normaliser, origin),
+            origin,
+        )
         mask = layout.mask.start if layout.mask_size else -1
         self.network = build_network(sizes, activation, normaliser, 0, codec.groups, mask)
         self.layout, self.codec, self.units = layout, codec, codec.units

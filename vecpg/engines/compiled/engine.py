@@ -1,6 +1,7 @@
 """The compiled engine: Numba kernels that work in place on the policy's torch parameters."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -31,15 +32,37 @@ _estimate = unchecked(training.estimate)
 
 
 class CompiledEngine:
+    """Its methods expect to run inside `holding`, or they leave the weights in its own layout."""
+
+    shares_weights = False
+
     def __init__(self, policy: Policy, cores: int, team: Team = ALONE) -> None:
         actor, critic, layout = policy.actor, policy.critic, policy.observation_codec
         assert isinstance(actor, MLP) and isinstance(critic, MLP)
         normaliser, activation = policy.observation_normaliser.numbers.numpy(), policy.activation
-        self.actor = CompiledActor(actor.sizes, activation, layout, policy.action_codec, normaliser)
+        codecs = layout, policy.action_codec
+        self.actor = CompiledActor(actor.sizes, activation, *codecs, normaliser, policy.origin)
         estimator = build_network(critic.sizes, activation, normaliser, layout.critic.start)
         self._actor = _Trainee(actor, self.actor.network, (cores + 1) // 2)
         self._critic = _Trainee(critic, estimator, max(cores // 2, 1))
-        self._cores, self._team, self.actor.on_refresh = cores, team, self._actor.adopt
+        self._cores, self._team, self.actor.on_refresh = cores, team, self._refresh
+        self._is_holding = False
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        was_holding, self._is_holding = self._is_holding, True
+        try:
+            yield
+        finally:
+            self._is_holding = was_holding
+            if not was_holding:
+                self._actor.lend()
+                self._critic.lend()
+
+    def _refresh(self) -> None:
+        self._actor.adopt()
+        if not self._is_holding:
+            self._actor.lend()
 
     def values(self, observations: Floats2D, rows: Rows, result: Floats) -> None:
         critic = self._critic
@@ -57,6 +80,7 @@ class CompiledEngine:
         work = [(self._actor, actor), (self._critic, critic)]
         for trainee, _ in work:
             trainee.adopt()
+            trainee.follow_freezing()
             trainee.part(0)[1].totals.fill(0)
         if self._team.size > 1:
             self._train_with_team(batch, objective, work)
@@ -115,11 +139,21 @@ class _Trainee:
         self._network, self._sizes, self._cores = network, module.sizes, cores
         self._parameters = list(module.parameters())
         moments = aligned_zeros(self.size), aligned_zeros(self.size)
-        self._adam = training.Adam(*moments, zeros_apart(1, np.int64))
+        self._adam = training.Adam(*moments, zeros_apart(1, np.int64), aligned_zeros(0))
+        self._are_trained = [True] * len(self._parameters)
         self._parts: list[tuple[Network, training.Workspace]] = []
-        self._addresses: list[int] = []
         self.gradient = self.part(0)[1].gradient
+        self._views = parameter_views(network, module.sizes, network.weights)
+        self._gradient_views = parameter_views(network, module.sizes, self.gradient)
+        self._addresses = [view.ctypes.data for view in self._views]
+        # For the matrices that are stored transposed or padded: a copy in torch's usual layout.
+        self._usual = {
+            index: view.copy()
+            for index, view in enumerate(self._views)
+            if not view.flags.c_contiguous
+        }
         self.adopt()
+        self.lend()
 
     def moment_views(self) -> Iterator[tuple[Any, ...]]:
         views = (parameter_views(self._network, self._sizes, flat) for flat in self._adam[:2])
@@ -127,14 +161,31 @@ class _Trainee:
 
     def adopt(self) -> None:
         """Move the parameters into the flat vector, unless they are there: one set of weights."""
-        if list(map(torch.Tensor.data_ptr, self._parameters)) == self._addresses:
+        addresses = list(map(torch.Tensor.data_ptr, self._parameters))
+        if addresses == self._addresses:
             return
-        weights = parameter_views(self._network, self._sizes, self._network.weights)
-        gradients = parameter_views(self._network, self._sizes, self.gradient)
-        for parameter, weight, gradient in zip(self._parameters, weights, gradients, strict=True):
-            weight[...] = parameter.numpy(force=True)
-            parameter.data, parameter.grad = torch.from_numpy(weight), torch.from_numpy(gradient)
-        self._addresses = list(map(torch.Tensor.data_ptr, self._parameters))
+        for index, parameter in enumerate(self._parameters):
+            if addresses[index] != self._addresses[index]:
+                self._views[index][...] = parameter.numpy(force=True)
+                # New tensors each time: `share_memory` would move old ones off the flat vector.
+                parameter.data = torch.from_numpy(self._views[index])
+                parameter.grad = torch.from_numpy(self._gradient_views[index])
+
+    def lend(self) -> None:
+        """Make every parameter contiguous until the next `adopt`, as much of torch expects."""
+        for index, usual in self._usual.items():
+            if (parameter := self._parameters[index]).data_ptr() == self._addresses[index]:
+                usual[...] = self._views[index]
+                parameter.data = torch.from_numpy(usual)
+
+    def follow_freezing(self) -> None:
+        are_trained = [parameter.requires_grad for parameter in self._parameters]
+        if are_trained != self._are_trained:
+            self._are_trained, flags = are_trained, aligned_zeros(self.size)
+            views = parameter_views(self._network, self._sizes, flags)
+            for view, is_trained in zip(views, are_trained, strict=True):
+                view[...] = is_trained
+            self._adam = self._adam._replace(trained=flags)
 
     def release(self) -> None:
         """Give the parameters torch's usual layout, in which they round as a loaded policy's do."""

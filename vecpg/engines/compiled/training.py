@@ -63,6 +63,7 @@ class Adam(NamedTuple):
     mean: Floats
     square: Floats
     steps: Ints
+    trained: Floats  # 0 for each frozen weight and 1 for the others; empty if none is frozen
 
 
 @helper
@@ -170,6 +171,9 @@ def _gradient(
 @kernel
 def apply(weights: Floats, gradient: Floats, adam: Adam, rate: float, max_norm: float) -> None:
     """Clip the gradient's norm and take one Adam step, as torch does."""
+    for i in range(len(adam.trained)):
+        gradient[i] *= adam.trained[i]
+        adam.mean[i] *= adam.trained[i]
     squares = zero = zeros(LANES)
     for i in range(0, len(weights), LANES):
         slope = load(zero, at(gradient, 0), i)

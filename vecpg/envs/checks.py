@@ -1,0 +1,158 @@
+"""The rules for what an env may return. Every sampling path applies these, and no others."""
+
+import reprlib
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiBinary
+from numpy.typing import NDArray
+
+from vecpg.envs.spaces import Leaf, choices
+from vecpg.errors import EnvError
+
+
+class Misfit(Exception):
+    """Its text completes "env 3 returned ...". In a batch, `env` is the one at fault."""
+
+    env: int | None = None
+
+    def blaming(self, env: int | None) -> EnvError:
+        return EnvError(f"{'the vector env' if env is None else f'env {env}'} returned {self}")
+
+    def blaming_from(self, first: int) -> EnvError:
+        """For a batch that starts at env `first`."""
+        return self.blaming(None if self.env is None else first + self.env)
+
+
+def checked_reward(reward: Any) -> float:
+    """A number, or an array or a tensor that holds one."""
+    if isinstance(reward, float | int):
+        return float(reward)
+    number = None if isinstance(reward, list | tuple) else _numbers(reward)
+    if number is None or number.size != 1:
+        raise Misfit(f"the reward {reprlib.repr(reward)}. A reward must be one number.")
+    return float(number.item())
+
+
+def checked_column(values: Any, count: int, what: str) -> Any:
+    """A vector env's rewards or flags, as an array or a tensor of shape (count,)."""
+    column = values if hasattr(values, "is_cuda") else _numbers(values)
+    if column is not None and column.shape == (count,):
+        return column
+    if column is None or column.shape != (count, 1):
+        got = reprlib.repr(values) if column is None else f"of shape {tuple(column.shape)}"
+        raise Misfit(f"{what} {got}. They must be one number for each of {count} envs.")
+    return column[:, 0]
+
+
+class LeafCheck:
+    """One leaf of an observation must have its space's shape, and numbers of the space's kind.
+
+    An integer space takes whole numbers that its dtype can hold, and a discrete one only its
+    members. A Box's bounds are not enforced, as many envs overstep them.
+    """
+
+    def __init__(self, leaf: Leaf) -> None:
+        self.leaf, space = leaf, leaf.space
+        self._shape, self._dtype = space.shape, space.dtype
+        self._is_discrete = not isinstance(space, Box | MultiBinary)
+        self.limits: tuple[Any, Any] | None = None  # of whole numbers
+        if self._is_discrete:
+            counts, starts = (np.reshape(numbers, space.shape) for numbers in choices(space))
+            self.limits = starts, starts + counts - 1
+        elif space.dtype.kind == "b":
+            self.limits = 0, 1
+        elif space.dtype.kind != "f":
+            self.limits = np.iinfo(space.dtype).min, np.iinfo(space.dtype).max
+
+    def one(self, observation: Any) -> NDArray[Any]:
+        """This leaf of one env's observation, in the space's dtype."""
+        return self.value(self.picked(observation))
+
+    def value(self, value: Any) -> NDArray[Any]:
+        return self._checked(value, self._shape)
+
+    def batch(self, observations: Any, count: int) -> NDArray[Any]:
+        """The same from a list of observations, or from a tree of arrays with a row per env."""
+        is_listed = isinstance(observations, list)
+        try:
+            values = observations
+            if self.leaf.path:
+                values = list(map(self.picked, values)) if is_listed else self.picked(values)
+            return self._checked(values, (count, *self._shape))
+        except Misfit as misfit:
+            if not is_listed:
+                observations = self.picked(observations)
+            if length_of(observations) == count:
+                self._find_culprit(observations, is_listed)
+            raise misfit from None
+
+    def needs_values_checked(self, dtype: Any) -> bool:
+        return bool(self.limits) and (self._is_discrete or not np.can_cast(dtype, self._dtype))
+
+    def _find_culprit(self, values: Any, is_listed: bool) -> None:
+        for env, value in enumerate(values):
+            try:
+                self.value(self.picked(value) if is_listed else value)
+            except Misfit as misfit:
+                misfit.env = env
+                raise misfit from None
+
+    def picked(self, observation: Any) -> Any:
+        try:
+            return self.leaf.pick(observation)
+        except (LookupError, TypeError):
+            raise Misfit(f"an observation that lacks the part {self.leaf.name}") from None
+
+    def _checked(self, values: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+        array = _numbers(values)
+        if array is None:
+            raise self._misfit(f"is {reprlib.repr(values)}, which is no array of numbers")
+        if array.shape != shape:
+            raise self._misfit(f"has shape {array.shape}, not {shape}")
+        if self.limits and self.needs_values_checked(array.dtype):
+            outside = outside_limits(array, *self.limits, array.dtype.kind == "f")
+            if np.count_nonzero(outside):
+                low, high = (np.broadcast_to(end, shape)[outside].flat[0] for end in self.limits)
+                value = float(array[outside].flat[0])
+                raise self._misfit(f"holds {value:.7g}, not a whole number from {low} to {high}")
+        return array if array.dtype == self._dtype else array.astype(self._dtype)
+
+    def _misfit(self, fault: str) -> Misfit:
+        part = f" whose part {self.leaf.name}" if self.leaf.path else " that"
+        space = self.leaf.space
+        if isinstance(space, Box) and len(str(space)) > 80:  # its bounds are whole arrays
+            space = f"a Box of shape {space.shape} and dtype {space.dtype}"
+        return Misfit(f"an observation{part} does not fit {space}: it {fault}")
+
+
+def outside_limits(values: Any, low: Any, high: Any, may_be_fractions: bool) -> Any:
+    """For an array or a tensor: the entries that are no whole numbers within the limits."""
+    outside = (values < low) | (values > high)
+    return outside | (values.round() != values) if may_be_fractions else outside
+
+
+def is_plainly_fit(space: Any) -> Any:
+    """A quick test of one observation. Those that pass lose nothing when they are stacked."""
+    if isinstance(space, Discrete) and space.dtype == np.int64:
+        first, stop = int(space.start), int(space.start + space.n)
+        return lambda value: type(value) in (int, np.int64) and first <= value < stop
+    shape, dtype = (space.shape, space.dtype) if isinstance(space, Box) else (None, None)
+    return lambda value: type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
+
+
+def length_of(batch: Any) -> int | None:
+    try:
+        return len(batch)
+    except TypeError:
+        return None
+
+
+def _numbers(values: Any) -> NDArray[Any] | None:
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind == "O":  # such as a row of a table with columns of several types
+            array = np.array(array.tolist())
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return array if array.dtype.kind in "biuf" else None

@@ -1,0 +1,99 @@
+"""The wrapper between each env and the SyncVectorEnv or AsyncVectorEnv that vecpg builds."""
+
+from copy import deepcopy
+from typing import Any
+
+import gymnasium as gym
+
+from vecpg.envs.actions import ActionCodec
+from vecpg.envs.checks import LeafCheck, checked_reward, is_plainly_fit
+from vecpg.envs.foreign import Transparent
+from vecpg.envs.infos import (
+    IN_INFO,
+    MASK_KEY,
+    MASK_METHOD,
+    has_mask,
+    late_mask,
+    mask_of,
+    mask_source,
+    numbers_in,
+    takes_masks,
+)
+from vecpg.envs.interface import ENV_FAULTS, close_env, env_failure
+from vecpg.envs.source import describe
+from vecpg.envs.spaces import assembled, leaves
+
+
+class GuardedEnv(Transparent):
+    """Checks what the env returns before gymnasium casts and merges it, and names it in errors.
+
+    Of the infos it passes on only what vecpg reads, in one type for all envs.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], index: int, reads_masks: bool) -> None:
+        super().__init__(env)
+        self._max_episode_steps = describe(env).time_limit  # the tightest, for the parent
+        self._vecpg_guard = guard = _Guard(env, index, reads_masks)
+        self.reset, self.step = guard.reset, guard.step  # type: ignore[method-assign]
+
+    def close(self) -> None:
+        close_env(self.env)
+
+
+class _Guard:
+    """Apart from the wrapper, whose attributes `get_attr` would find before the env's own."""
+
+    def __init__(self, env: gym.Env[Any, Any], index: int, reads_masks: bool) -> None:
+        self._env, self._index, self._space = env, index, env.observation_space
+        self._is_plainly_fit, self._leaves = is_plainly_fit(self._space), leaves(self._space)
+        self._checks = [LeafCheck(leaf) if leaf.is_supported else None for leaf in self._leaves]
+        self._reads_masks = reads_masks and takes_masks(env.action_space)
+        self._actions = ActionCodec(env.action_space) if self._reads_masks else None
+        self._mask_source: str | None = None
+        self._has_started = False
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        try:
+            observation, info = self._env.reset(seed=seed, options=options)
+            if self._reads_masks and not self._has_started:
+                has_method = self._env.has_wrapper_attr(MASK_METHOD)
+                self._mask_source = mask_source(self._space, info, has_method)
+            self._has_started, self._first = True, self._checked(observation)
+            return self._first, self._mask_info(info)
+        except ENV_FAULTS as error:
+            raise env_failure(self._index, error) from error
+
+    def step(self, action: Any) -> Any:
+        try:
+            observation, reward, terminated, truncated, info = self._env.step(action)
+            if type(reward) is not float:
+                reward = checked_reward(reward)
+            if info and self._reads_masks and not self._mask_source and has_mask(info):
+                raise late_mask()
+            if not (terminated or truncated):
+                if not self._is_plainly_fit(observation):
+                    observation = self._checked(observation)
+                info = self._mask_info(info) if self._mask_source else {}
+                return observation, reward, False, False, info
+            # A terminal observation is never read, and may be anything. A timeout's is copied, as
+            # the reset may write into the same array.
+            final = self._first if terminated else deepcopy(self._checked(observation))
+            return final, reward, bool(terminated), bool(truncated), numbers_in(info)
+        except ENV_FAULTS as error:
+            raise env_failure(self._index, error) from error
+
+    def _checked(self, observation: Any) -> Any:
+        if self._is_plainly_fit(observation):
+            return observation
+        values = [
+            check.one(observation) if check else leaf.pick(observation)
+            for leaf, check in zip(self._leaves, self._checks, strict=True)
+        ]
+        return assembled(self._space, iter(values))
+
+    def _mask_info(self, info: Any) -> dict[str, Any]:
+        if self._mask_source != IN_INFO:
+            return {}
+        assert self._actions
+        mask = mask_of(self._env, IN_INFO, None, info)
+        return {MASK_KEY: self._actions.flat_masks([mask], 1)[0]}

@@ -1,0 +1,73 @@
+"""The outermost wrapper of each env that vecpg makes from code other than gymnasium's own."""
+
+import os
+from typing import Any
+from weakref import WeakValueDictionary
+
+import gymnasium as gym
+
+from vecpg.envs.foreign import Transparent, innermost
+from vecpg.envs.global_generators import GlobalStreams
+from vecpg.errors import InputError
+
+# An env's first steps show which global generators it draws from: at least the first number of
+# steps and a whole episode, and at most the second number.
+_LEAST_WATCHED_STEPS, _MOST_WATCHED_STEPS = 32, 256
+
+_in_use: "WeakValueDictionary[int, Instance]" = WeakValueDictionary()  # by the id of the env
+if hasattr(os, "register_at_fork"):  # a child has copies of the envs
+    os.register_at_fork(after_in_child=_in_use.clear)
+
+
+class Instance(Transparent):
+    """Claims an env object for one column, and gives it its own streams of the global generators.
+
+    So its draws do not depend on which other envs share its process. An env that does not draw
+    from them is stepped directly once that is known.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self._vecpg_key = id(innermost(env))
+        if _in_use.setdefault(self._vecpg_key, self) is not self:
+            raise InputError(
+                "the env's function returned an env that is already in use, and one env cannot be "
+                "stepped as many. Make a new env inside the function, as in lambda: MyEnv()."
+            )
+        self._vecpg_streams: GlobalStreams | None = None
+        self._vecpg_steps, self._vecpg_has_ended, self._vecpg_is_watched = 0, False, True
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if self._vecpg_streams is None:
+            self._vecpg_streams = GlobalStreams(seed or 0)
+            self.unwrapped.action_space.seed(seed)  # for an env that samples an opponent's moves
+        elif seed is not None and self._vecpg_streams:
+            self._vecpg_streams.seed(seed)
+        if not self._vecpg_streams:
+            return self.env.reset(seed=seed, options=options)
+        with self._vecpg_streams:
+            return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        assert self._vecpg_streams is not None
+        with self._vecpg_streams:
+            result = self.env.step(action)
+        if self._vecpg_is_watched:
+            self._vecpg_steps += 1
+            self._vecpg_has_ended = self._vecpg_has_ended or result[2] or result[3]
+            enough = _LEAST_WATCHED_STEPS if self._vecpg_has_ended else _MOST_WATCHED_STEPS
+            if self._vecpg_steps >= enough:
+                self._vecpg_is_watched = False
+                self._vecpg_streams.drop_unused()
+                if not self._vecpg_streams:
+                    self.step = self.env.step  # type: ignore[method-assign]
+        return result
+
+    def release(self) -> None:
+        """Let go of the env without closing it."""
+        if _in_use.get(self._vecpg_key) is self:
+            del _in_use[self._vecpg_key]
+
+    def close(self) -> None:
+        self.release()
+        self.env.close()

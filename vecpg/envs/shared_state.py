@@ -1,0 +1,238 @@
+"""State that envs share: the globals, class attributes, closures and arguments their code names.
+
+A copy of an env in another process, or in compiled code, is right only while that state stays as
+it was. This module notices when it does not.
+"""
+
+import dis
+import pickle
+import random
+import site
+import sys
+import sysconfig
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from vecpg.envs.global_generators import is_global
+from vecpg.envs.registry import load_entry_point
+
+_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_IMMUTABLE = int, float, str, bytes, type(None), type, FunctionType, ModuleType
+_IGNORED_ATTRIBUTES = "metadata", "_abc_impl"  # gymnasium and Python write into these themselves
+
+
+class _Variable(NamedTuple):
+    name: str
+    read: Callable[[], Any]
+    value: Any
+    checksum: int | None  # None for a value that cannot be copied, such as a connection
+
+
+class SharedState:
+    """A snapshot of all that `roots` lead to, through the user's code and the envs' own."""
+
+    def __init__(self, **roots: Any) -> None:
+        self.has_user_code = False
+        self.generators: list[Any] = []  # of random numbers, but for the global ones
+        self.functions: list[FunctionType] = []
+        self._variables: dict[str, _Variable] = {}
+        self._env_modules: set[str] = set()
+        self._seen: dict[int, Any] = {}
+        self._pending: list[Any] = []
+        for name in roots:
+            self._watch(f"the env's {name}", partial(roots.get, name))
+        while self._pending:
+            self._enter(self._pending.pop())
+
+    @property
+    def checksums(self) -> dict[str, int | None]:
+        """They are equal in a process whose state is equal."""
+        return {name: variable.checksum for name, variable in self._variables.items()}
+
+    @property
+    def uncopyable(self) -> str | None:
+        """The name of something that processes cannot each have a copy of, such as a socket."""
+        return next((name for name, checksum in self.checksums.items() if checksum is None), None)
+
+    def changed(self) -> str | None:
+        """The name of something that has changed since the snapshot."""
+        for name, read, before, checksum in self._variables.values():
+            value = read()
+            is_same = value is before and isinstance(value, _IMMUTABLE)
+            if not is_same and _checksum(value, lambda _: None) != checksum:
+                return name
+        return None
+
+    def _watch(self, name: str, read: Callable[[], Any]) -> None:
+        value = read()
+        while name in self._variables:  # such as the closures of several lambdas
+            if self._variables[name].value is value:
+                return
+            name += "'"
+        self._variables[name] = _Variable(name, read, value, _checksum(value, self._found))
+
+    def _found(self, value: Any) -> None:
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value
+            self._pending.append(value)
+
+    def _enter(self, value: Any) -> None:
+        if isinstance(value, type):
+            self._enter_class(value)
+        elif isinstance(value, FunctionType):
+            self._enter_function(value)
+        else:
+            self.generators.append(value)
+
+    def _enter_class(self, kind: type) -> None:
+        is_users = not is_installed(kind.__module__)
+        if not (is_users or (issubclass(kind, gym.Env) and kind.__module__ != "gymnasium.core")):
+            return
+        self.has_user_code |= is_users
+        self._env_modules.add(kind.__module__)
+        self._watch(kind.__qualname__, lambda: " ".join(_attribute_names(kind)))
+        for name in _attribute_names(kind):
+            self._watch(f"{kind.__qualname__}.{name}", partial(vars(kind).get, name))
+        for base in kind.__bases__:
+            self._found(base)
+
+    def _enter_function(self, function: FunctionType) -> None:
+        module, name = function.__globals__.get("__name__", ""), function.__qualname__
+        if hasattr(function, "__wrapped__"):
+            _checksum(function.__wrapped__, self._found)
+        if is_installed(module) and module not in self._env_modules:
+            return
+        self.has_user_code |= not is_installed(module)
+        self.functions.append(function)
+        if function.__defaults__ or function.__kwdefaults__ or vars(function):
+            self._watch(
+                name, lambda: (function.__defaults__, function.__kwdefaults__, vars(function))
+            )
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for variable, cell in cells:
+            self._watch(f"{variable} in {name}", partial(_contents, cell))
+        names = _names_in(function.__code__)
+        for variable in names.globals:
+            self._watch(f"{module}.{variable}", partial(function.__globals__.get, variable))
+        named = [*map(function.__globals__.get, names.globals), *map(sys.modules.get, names.all)]
+        self._enter_modules(named, names.all)
+        for text in names.texts:  # as in gymnasium.make("Name-v0")
+            with suppress(Exception):  # making the env will report it
+                spec = gym.registry[text.rpartition(":")[2]]
+                _checksum((load_entry_point(spec.entry_point), spec.kwargs), self._found)
+
+    def _enter_modules(self, candidates: list[Any], names: list[str]) -> None:
+        """Watch what a function may read as `module.name`."""
+        for module in candidates:  # which grows on the way
+            if isinstance(module, ModuleType) and not is_installed(module.__name__):
+                for name in filter(vars(module).__contains__, names):
+                    self._watch(f"{module.__name__}.{name}", partial(vars(module).get, name))
+                    if not any(vars(module)[name] is other for other in candidates):
+                        candidates.append(vars(module)[name])
+
+
+def is_installed(module: str) -> bool:
+    """Whether a module is Python's, vecpg's or a package's, and so not the user's own code."""
+    package = str(module).partition(".")[0]
+    found = sys.modules.get(package)
+    file = getattr(found, "__file__", None) or next(iter(getattr(found, "__path__", ())), None)
+    if package in ("vecpg", "__main__"):
+        return package == "vecpg"
+    return file.startswith(_INSTALLED) if file else package in sys.stdlib_module_names
+
+
+def _attribute_names(kind: type) -> list[str]:
+    return [
+        name
+        for name, value in vars(kind).items()
+        if name not in _IGNORED_ATTRIBUTES and (name[:2] != "__" or type(value) is FunctionType)
+    ]
+
+
+def _contents(cell: Any) -> Any:
+    with suppress(ValueError):  # it is not filled yet
+        return cell.cell_contents
+
+
+class _Names(NamedTuple):
+    globals: list[str]
+    all: list[str]  # with those of attributes and imports
+    texts: list[str]
+
+
+@cache
+def _names_in(code: CodeType) -> _Names:
+    codes = list(_nested(code))
+    instructions = (step for inner in codes for step in dis.get_instructions(inner))
+    return _Names(
+        sorted({step.argval for step in instructions if step.opname.endswith("_GLOBAL")}),
+        sorted({name for inner in codes for name in inner.co_names}),
+        [text for inner in codes for text in inner.co_consts if isinstance(text, str)],
+    )
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _checksum(value: Any, found: Callable[[Any], None]) -> int | None:
+    """Of the value's pickle, which is never stored. `found` gets the code and generators in it."""
+    checksum = _Checksum()
+    try:
+        _Pickler(checksum, found).dump(value)
+    except Exception:
+        return None
+    return checksum.value
+
+
+class _Checksum:
+    value = 0
+
+    def write(self, data: Any) -> None:
+        self.value = zlib.crc32(data, self.value)
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, checksum: _Checksum, found: Callable[[Any], None]) -> None:
+        super().__init__(checksum, protocol=5)
+        self._found = found
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | FunctionType) or _is_generator(value):
+            self._found(value)
+        stand_in = None if value is list else _stand_in(value)
+        return NotImplemented if stand_in is None else (list, ([stand_in],))
+
+
+def _is_generator(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    kinds = random.Random, np.random.BitGenerator, *([torch.Generator] if torch else [])
+    return isinstance(value, kinds) and not is_global(value)
+
+
+def _stand_in(value: Any) -> Any:
+    """What to pickle in place of a value; None for the value itself."""
+    if isinstance(value, FunctionType):
+        return f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}"
+    if isinstance(value, type | ModuleType) or hasattr(value, "py_func"):  # or a Numba function
+        return value.__name__
+    if isinstance(value, property):
+        return value.fget, value.fset
+    if isinstance(value, cached_property):
+        return value.func
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        is_fixed = isinstance(value, np.memmap) or not value.flags.writeable  # and may be huge
+        return value.shape, is_fixed or zlib.crc32(np.ravel(value).view(np.uint8).data)
+    if isinstance(value, gym.Space) or is_global(value):  # vecpg seeds their generators
+        return repr(value) if isinstance(value, gym.Space) else "a global generator"
+    return getattr(value, "__wrapped__", None)

@@ -1,0 +1,99 @@
+"""Whole runs side by side, for seeds and sweeps. Each sees the env as the caller's process does."""
+
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+
+from vecpg.envs.shared_state import SharedState
+from vecpg.envs.source import EnvSource
+from vecpg.errors import InputError, VecpgError
+from vecpg.rollout import forking
+from vecpg.rollout.processes import LastResult, Processes, require_portable
+
+# A function, which is called with the env, the user's code and then the other entries.
+Task = tuple[Any, ...]
+
+
+class ParallelRuns:
+    """`reason` says why the runs take turns in this process, if they do."""
+
+    def __init__(self, source: EnvSource, env: Any, code: dict[str, Any], processes: int) -> None:
+        self._runner, self.reason = _Runner(source, env, code), None
+        state = self._runner.snapshot()
+        obstacle = forking.fork_obstacle() or _gpu_obstacle()
+        obstacle = obstacle or (state.uncopyable and f"{state.uncopyable} cannot be copied")
+        self._processes = None if obstacle else Processes(processes, self._runner, fork=True)
+        if obstacle and (forking.is_command or not state.has_user_code):
+            self._processes = self._new_interpreters(processes, state)
+        if self._processes is None:
+            self.reason = f"as {obstacle}"
+
+    def map(
+        self,
+        tasks: Iterable[Task],
+        watch: Callable[[], None] = lambda: None,
+        ahead: int = sys.maxsize,
+    ) -> Iterator[Any]:
+        """As `Processes.map`."""
+        if self._processes is not None:
+            yield from self._processes.map(tasks, watch, ahead)
+            return
+        for task in tasks:
+            result = self._runner.run(*task)
+            watch()
+            yield result
+
+    def close(self) -> None:
+        if self._processes is not None:
+            self._processes.close()
+
+    def _new_interpreters(self, count: int, state: SharedState) -> Processes | None:
+        with suppress(VecpgError):
+            require_portable(self._runner, "")
+            processes = Processes(count, self._runner, fork=False)
+            if forking.is_command or list(processes.map([(None,)])) == [state.checksums]:
+                return processes
+            processes.close()
+        return None
+
+
+def _gpu_obstacle() -> str | None:
+    """Where there is a GPU, any backward pass starts threads that torch misses in a fork."""
+    torch = sys.modules.get("torch")
+    return "torch has a GPU" if torch and torch.cuda.device_count() else None
+
+
+class _Runner:
+    def __init__(self, source: EnvSource, env: Any, code: dict[str, Any]) -> None:
+        self._source, self._env, self._code = source, env, code
+
+    def __call__(self, function: Callable[..., Any] | None, *arguments: Any) -> Any:
+        """In a worker. Without a function, the checksums of the shared state."""
+        state = self.snapshot()
+        if function is None:
+            return state.checksums
+        result = self.run(function, *arguments)
+        return LastResult(result) if state.changed() else result  # the next run must not see that
+
+    def snapshot(self) -> SharedState:
+        return self._source.shared_state(**self._code)
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self._env, with_fresh_modules(self._code), *arguments)
+
+
+def with_fresh_modules(code: dict[str, Any]) -> dict[str, Any]:
+    """Training changes a module in place. Pickle also copies an extra loss's ties to it."""
+    networks = {name: code[name] for name in code.keys() - {"eval_env"}}
+    if not any(hasattr(network, "state_dict") for network in networks.values()):
+        return code
+    try:
+        return code | pickle.loads(cloudpickle.dumps(networks))
+    except Exception as error:
+        raise InputError(
+            f"your modules cannot be copied for each run ({error}). Pass functions that make them."
+        ) from error

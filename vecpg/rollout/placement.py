@@ -1,0 +1,86 @@
+"""Where envs run: on all cores only if they behave there as in a plain loop in this process."""
+
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from vecpg.envs.foreign import layers_of
+from vecpg.envs.group import EnvGroup
+from vecpg.envs.interface import close_env
+from vecpg.envs.shared_state import SharedState
+from vecpg.envs.source import EnvSource
+from vecpg.errors import VecpgError
+from vecpg.rollout import forking
+from vecpg.rollout.pool import WorkerPool
+from vecpg.rollout.processes import require_portable
+
+_FOLLOWS_LOOP = "so that they follow what your loop changes"
+
+
+class Placed(NamedTuple):
+    envs: WorkerPool | EnvGroup
+    reason: str | None = None  # why the envs stay in this process
+    state: SharedState | None = None  # the workers are right as long as this stays as it is
+
+
+def named_workers(source: EnvSource, num_envs: int, workers: int) -> WorkerPool:
+    """Each worker makes its envs from a copy of the source. This process makes none."""
+    forks = not (forking.fork_obstacle() or source.shared_state().uncopyable)
+    if not forks:
+        require_portable(source, "use --vectorization sync")
+    return WorkerPool(source, num_envs, workers, forks)
+
+
+def place(
+    source: EnvSource, num_envs: int, workers: int, in_loop: bool, has_user_modules: bool = False
+) -> Placed:
+    """Make the envs here and fork, if that is safe. `in_loop`: the caller runs between reports."""
+    if in_loop and (has_user_modules or source.shared_state().has_user_code):
+        return Placed(EnvGroup.made(source, range(num_envs)), _FOLLOWS_LOOP)
+    envs: list[Any] = []
+    before = forking.Resources()
+    source.make_more(envs, range(1))
+    # The first env may also load libraries, whose idle threads do no harm.
+    owned, before = before.gained(with_native_threads=False), forking.Resources()
+    state = source.shared_state(envs)
+    source.make_more(envs, range(1, 2))
+    counts_envs = state.changed()
+    if not (obstacle := _obstacle(envs, state, owned or before.gained(True))):
+        source.make_more(envs, range(2, num_envs))
+        if not (obstacle := _obstacle(envs, state, before.gained(True))):
+            state = source.shared_state(envs) if in_loop else state
+            pool = WorkerPool(source, num_envs, workers, True, envs)
+            pool.snapshot_shared_state()
+            return Placed(pool, None, state)
+
+    is_installed = not (state.has_user_code or has_user_modules)
+    if (forking.is_command or is_installed) and not counts_envs:
+        while envs:
+            close_env(envs.pop())
+        if fresh := _new_interpreters(source, num_envs, workers, state):
+            return Placed(fresh, None, state)
+    source.make_more(envs, range(len(envs), num_envs))
+    return Placed(EnvGroup(envs, source.reads_masks), f"as {obstacle}")
+
+
+def _obstacle(envs: list[Any], state: SharedState, owned: str | None) -> str | None:
+    """Why a fork could not take over these envs."""
+    if owned:
+        return f"the envs own {owned}"
+    if state.uncopyable:
+        return f"{state.uncopyable} cannot be copied"
+    if any(hasattr(type(layer), "__del__") for env in envs for layer in layers_of(env)):
+        return "the envs have a __del__ method, which would run twice"
+    return forking.fork_obstacle()
+
+
+def _new_interpreters(
+    source: EnvSource, num_envs: int, workers: int, state: SharedState
+) -> WorkerPool | None:
+    """None if they fail or differ. An env that is at fault will say so in this process."""
+    with suppress(VecpgError):
+        require_portable(source, "")
+        pool = WorkerPool(source, num_envs, workers, False)
+        if pool.snapshot_shared_state() == state.checksums or forking.is_command:
+            return pool
+        pool.close()
+    return None
