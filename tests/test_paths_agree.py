@@ -83,6 +83,8 @@ def outcome(recipe, options, is_long=False, is_loop=False):
 @examples(30)
 @given(recipes(), OPTIONS)
 def test_all_paths_agree(recipe, options):
+    if recipe.fault == "nan":  # the other treatments never read a final observation
+        options = options | {"truncation": "bootstrap"}
     paths = {
         "a long run": ({}, True),
         "a long loop": ({}, True, True),

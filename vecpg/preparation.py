@@ -131,6 +131,8 @@ class Setup:
         if not hasattr(self.envs.current, "peek"):
             return None
         start: Start = self.envs.current.peek(self._first_seed)
+        if self.envs.are_copies:
+            self.envs.current.check_shared_state()
         if reason := self.envs.change_by_envs():
             self.envs.move_here(reason)
             start = self.envs.current.peek(self._first_seed)

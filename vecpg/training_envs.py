@@ -22,7 +22,6 @@ class TrainingEnvs:
         self.source, self.changes, self._config = source, Changes(), config
         self._in_loop, self._has_user_modules = in_loop, has_user_modules
         self._shared_state: SharedState | None = None
-        self._rollouts = 0
         self.open()
 
     @property
@@ -39,7 +38,6 @@ class TrainingEnvs:
         opened = open_envs(self.source, self._config, self._in_loop, self._has_user_modules)
         self.current: Any = opened.envs
         _, self._config, self.reason, self._shared_state = opened
-        self._rollouts = 0
 
     def change_by_caller(self) -> str | None:
         """Why the envs must move into this process, now that the caller's code has run."""
@@ -55,12 +53,9 @@ class TrainingEnvs:
         return f"as {name} has changed"
 
     def change_by_envs(self) -> str | None:
-        """The same after a reset or a rollout in workers, of which it checks 1, 2, 4, 8, ..."""
-        self._rollouts += 1
-        if self.are_copies and self._rollouts.bit_count() == 1:  # noqa: SIM102
-            if name := self.current.shared_change():
-                return f"as they all write to {name}"
-        return None
+        """The same, now that the envs have run in workers."""
+        name = self.current.shared_change if isinstance(self.current, WorkerPool) else None
+        return name and f"as they all write to {name}"
 
     def move_here(self, reason: str) -> None:
         made = self.current.take_back() if isinstance(self.current, WorkerPool) else []

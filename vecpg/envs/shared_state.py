@@ -42,6 +42,7 @@ class SharedState:
         self.has_user_code = False
         self.generators: list[Any] = []  # of random numbers, but for the global ones
         self.functions: list[FunctionType] = []
+        self.microseconds = 0.0  # that `changed` takes, judged by sizes so that no timing matters
         self._variables: dict[str, _Variable] = {}
         self._env_modules: set[str] = set()
         self._seen: dict[int, Any] = {}
@@ -76,7 +77,11 @@ class SharedState:
             if self._variables[name].value is value:
                 return
             name += "'"
-        self._variables[name] = _Variable(name, read, value, _checksum(value, self._found))
+        checksum = _Checksum()
+        self._variables[name] = _Variable(
+            name, read, value, _checksum(value, self._found, checksum)
+        )
+        self.microseconds += 0.1 if isinstance(value, _IMMUTABLE) else checksum.microseconds
 
     def _found(self, value: Any) -> None:
         if id(value) not in self._seen:
@@ -185,9 +190,11 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _checksum(value: Any, found: Callable[[Any], None]) -> int | None:
+def _checksum(
+    value: Any, found: Callable[[Any], None], checksum: "_Checksum | None" = None
+) -> int | None:
     """Of the value's pickle, which is never stored. `found` gets the code and generators in it."""
-    checksum = _Checksum()
+    checksum = checksum or _Checksum()
     try:
         _Pickler(checksum, found).dump(value)
     except Exception:
@@ -196,20 +203,22 @@ def _checksum(value: Any, found: Callable[[Any], None]) -> int | None:
 
 
 class _Checksum:
-    value = 0
+    value, microseconds = 0, 3.0
 
     def write(self, data: Any) -> None:
+        self.microseconds += memoryview(data).nbytes / 100
         self.value = zlib.crc32(data, self.value)
 
 
 class _Pickler(pickle.Pickler):
     def __init__(self, checksum: _Checksum, found: Callable[[Any], None]) -> None:
         super().__init__(checksum, protocol=5)
-        self._found = found
+        self._checksum, self._found = checksum, found
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | FunctionType) or _is_generator(value):
             self._found(value)
+        self._checksum.microseconds += 1 + (value.nbytes / 1000 if _is_writable_array(value) else 0)
         stand_in = None if value is list else _stand_in(value)
         return NotImplemented if stand_in is None else (list, ([stand_in],))
 
@@ -218,6 +227,12 @@ def _is_generator(value: Any) -> bool:
     torch = sys.modules.get("torch")
     kinds = random.Random, np.random.BitGenerator, *([torch.Generator] if torch else [])
     return isinstance(value, kinds) and not is_global(value)
+
+
+def _is_writable_array(value: Any) -> bool:
+    """A mapped file may be huge, and all processes see what one of them writes to it."""
+    is_array = isinstance(value, np.ndarray) and not isinstance(value, np.memmap)
+    return is_array and value.flags.writeable
 
 
 def _stand_in(value: Any) -> Any:
@@ -231,8 +246,9 @@ def _stand_in(value: Any) -> Any:
     if isinstance(value, cached_property):
         return value.func
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        is_fixed = isinstance(value, np.memmap) or not value.flags.writeable  # and may be huge
-        return value.shape, is_fixed or zlib.crc32(np.ravel(value).view(np.uint8).data)
+        return value.shape, _is_writable_array(value) and zlib.crc32(
+            np.ravel(value).view(np.uint8).data
+        )
     if isinstance(value, gym.Space) or is_global(value):  # vecpg seeds their generators
         return repr(value) if isinstance(value, gym.Space) else "a global generator"
     return getattr(value, "__wrapped__", None)

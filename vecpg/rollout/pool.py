@@ -37,6 +37,7 @@ class WorkerPool:
         """Forks can take over envs that are `made`. This process's copies are never stepped."""
         self.num_envs, self._made = num_envs, made or []
         self._shares = shares(num_envs, workers)
+        self.shared_change: str | None = None  # what the envs have written to since the snapshot
         self._processes = Processes(workers, (source, self._made), fork)
         self.allocate = self._processes.memory.allocate
         self._positions = self.allocate((workers, POSITION_STRIDE), np.int64)
@@ -54,9 +55,12 @@ class WorkerPool:
         """Have the workers note what their envs share. Returns the first one's checksums."""
         return self._ask_all("snapshot_shared_state")[0]
 
-    def shared_change(self) -> str | None:
-        """The name of shared state that a worker's envs have changed since the snapshot."""
-        return next(filter(None, self._ask_all("shared_change")), None)
+    def check_shared_state(self) -> None:
+        """A rollout does this too."""
+        self._note_changes(self._ask_all("shared_change"))
+
+    def _note_changes(self, names: Sequence[str | None]) -> None:
+        self.shared_change = next(filter(None, [self.shared_change, *names]), None)
 
     def take_back(self) -> list[Any]:
         """End the workers, and return the envs that were `made`, as they were then."""
@@ -126,7 +130,9 @@ class WorkerPool:
         threads.rest()
         for shared, own in zip(self._weights, self._actor.arrays(), strict=True):
             shared[...] = own
-        harvests, tally = self._ask_all("fill"), Tally()
+        (harvests, changes), tally = zip(*self._ask_all("fill"), strict=True), Tally()
+        if any(changes):
+            self._note_changes(changes)
         for harvest in harvests:
             tally.merge(harvest.tally)
         return harvests[0]._replace(finals=_joined([own.finals for own in harvests]), tally=tally)

@@ -24,6 +24,7 @@ from vecpg.envs.global_generators import GlobalStreams
 from vecpg.envs.group import EnvGroup
 from vecpg.envs.interface import Description
 from vecpg.envs.registry import adopt_registry
+from vecpg.envs.shared_state import SharedState
 from vecpg.errors import EnvError, Terminated, VecpgError, stop
 from vecpg.machine import GC_THRESHOLD
 from vecpg.rollout.processes import GRACE_SECONDS, POSITION_STRIDE
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from vecpg.engines.interface import Actor
     from vecpg.rollout.sampler import Harvest
 
+_STEPS_PER_MICROSECOND_OF_CHECKING = 10  # which then takes about 2% of the time of a fast env
+
 
 class Host:
     """What the parent can ask of a worker."""
@@ -40,6 +43,8 @@ class Host:
     def __init__(self, memory: SharedMemory, payload: Any) -> None:
         self._memory, self._payload = memory, payload
         self.envs: EnvGroup | None = None
+        self._shared_state: SharedState | None = None
+        self._steps_until_check = 0.0
 
     def share_position(self, workers: int, index: int) -> None:
         self._at = self._memory.allocate((workers, POSITION_STRIDE), np.int64)[index].data
@@ -63,7 +68,7 @@ class Host:
         return self._shared_state.checksums
 
     def shared_change(self) -> str | None:
-        return self._shared_state.changed()
+        return self._shared_state and self._shared_state.changed()
 
     def on_envs(self, method: str, *arguments: Any) -> Any:
         return getattr(self.envs, method)(*arguments)
@@ -82,15 +87,23 @@ class Host:
         assert self.envs
         buffer = RolloutBuffer(**layout, allocate=self._memory.allocate)
         self._weights = [self._memory.allocate(own.shape, np.float32) for own in actor.arrays()]
-        self._actor = actor
+        self._actor, self._steps_per_fill = actor, buffer.num_steps * self.envs.num_envs
         self._sampler = StepSampler(self.envs, actor, buffer, self._first, whole_episodes)
 
     def restart(self, seed: int | None) -> None:
         self._sampler.restart(seed)
 
-    def fill(self) -> "Harvest":
+    def fill(self) -> "tuple[Harvest, str | None]":
+        """Also the `shared_change`, as often as that is cheap."""
         self._actor.load(self._weights)
-        return self._sampler.fill()
+        harvest = self._sampler.fill()
+        self._steps_until_check -= self._steps_per_fill
+        if self._steps_until_check > 0 or not self._shared_state:
+            return harvest, None
+        self._steps_until_check = (
+            self._shared_state.microseconds * _STEPS_PER_MICROSECOND_OF_CHECKING
+        )
+        return harvest, self.shared_change()
 
     def close(self) -> None:
         if self.envs:
