@@ -1,6 +1,7 @@
 """One set of rules for what an env may return, with one message on every path."""
 
 from contextlib import closing
+from fractions import Fraction
 from functools import partial
 
 import gymnasium as gym
@@ -10,7 +11,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from helpers import trained, trainer
-from toy_envs import Endless
+from toy_envs import Endless, probe
 
 import vecpg
 
@@ -68,6 +69,25 @@ def error_of(env, **options):
 
 def errors_on_all_paths(env):
     return {error_of(env, num_envs=3, **path) for path in PATHS}
+
+
+@pytest.mark.filterwarnings("ignore:.*(ERROR|WARN)")
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.parametrize("wrong", [{"observation": np.full(2, 0.5)}, {"reward": None}], ids=str)
+def test_the_users_own_vector_env_gets_the_same_error(kind, wrong):
+    env = partial(Scripted, Box(0, 255, (2,), np.uint8), **wrong)
+    envs = kind([env] * 3)
+    assert error_of(envs) == error_of(env, num_envs=3)
+    assert not any("step" in vars(single) for single in getattr(envs, "envs", ()))
+    envs.close(**({"terminate": True} if kind is AsyncVectorEnv else {}))
+
+
+@pytest.mark.parametrize(
+    "reward", [Fraction(3), np.array([3]), torch.tensor([3.0], requires_grad=True).bfloat16()]
+)
+def test_rewards_of_other_types(reward):
+    envs = SyncVectorEnv([partial(Scripted, Discrete(2), reward=reward)] * 2)
+    assert trained(envs, **SHORT).buffer.rewards[0].tolist() == [1, 3]
 
 
 @pytest.mark.parametrize(
@@ -187,10 +207,32 @@ def test_a_wrapper_can_mark_a_timeout(path):
     assert (report.episodes_terminated, report.episodes_truncated) == (0, 12)
 
 
-@pytest.mark.parametrize("wrapper", ["NormalizeObservation", "NormalizeReward"])
-def test_wrappers_whose_statistics_would_be_lost_are_refused(wrapper):
-    with pytest.raises(vecpg.InputError, match=f"{wrapper} wrapper are not saved"):
-        trainer("CartPole-v1", wrappers=[wrapper])
+def test_a_wrapper_whose_statistics_the_policy_would_lack_is_refused():
+    with pytest.raises(vecpg.InputError, match="NormalizeObservation wrapper are not saved"):
+        trainer("CartPole-v1", wrappers=["NormalizeObservation"])
+
+
+@pytest.mark.filterwarnings("ignore:the statistics")
+def test_evaluation_bypasses_a_wrapper_that_normalises_rewards():
+    envs = gym.wrappers.vector.NormalizeReward(SyncVectorEnv([probe] * 2))
+    for env, wrappers in [(probe, ["NormalizeReward"]), (envs, [])]:
+        run = trained(env, wrappers=wrappers, eval_episodes=2, **SHORT)
+        assert run.evaluation == 6 != run.report.episodic_return
+    assert "step" not in vars(envs)
+
+
+def test_faults_that_a_device_finds_at_the_rollouts_end():
+    for kind in (np.array, torch.tensor):
+        envs = Batch(Box(0, 9, (1,)), kind, np.float32([np.nan]))
+        assert "env 1 returned an observation that is NaN" in error_of(envs, num_steps=1)
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_an_info_counts_only_for_the_envs_that_set_it(kind):
+    envs = Batch(Discrete(2), kind)
+    infos, step = {"cost": kind([0.0, 4, 0]), "_cost": kind([False, True, False])}, envs.step
+    envs.step = lambda actions: (*step(actions)[:4], infos)
+    assert trained(envs, **SHORT).report.infos == {"cost": 4}
 
 
 def test_a_policy_checks_its_input_by_the_same_rules():

@@ -47,10 +47,23 @@ class TestOutliers:
         mean, scale = merged(batches, on_tensors)
         np.testing.assert_allclose([mean, 1 / scale], [[3] * size, [2] * size], rtol=0.03)
 
-    def test_nor_in_small_batches(self, on_tensors):
-        batches = normal_batches(300, rows=10, size=1)
-        batches[100, 3] = 1e6
-        assert 1 / merged(batches, on_tensors)[1] == pytest.approx(2, rel=0.1)
+    @pytest.mark.parametrize("rows", [1, 10])
+    def test_nor_in_small_batches(self, rows, on_tensors):
+        batches = normal_batches(1500 // rows, rows, size=1)
+        batches[100, 0] = 1e6
+        assert 1 / merged(batches, on_tensors)[1] == pytest.approx(2, rel=0.2)
+
+    def test_nor_an_env_that_is_stuck_for_some_steps(self, on_tensors):
+        batches = normal_batches(50, size=1)
+        batches[9, : 16 * 50 : 16] = 1e6
+        assert 1 / merged(batches, on_tensors)[1] == pytest.approx(2, rel=0.15)
+
+    def test_rare_values_of_a_sparse_feature_count(self, on_tensors):
+        batches = np.zeros((5, ROWS, 2))
+        batches[:, ::300] = 0.001, 1000
+        np.testing.assert_allclose(
+            1 / merged(batches, on_tensors)[1], batches.std((0, 1)), rtol=1e-3
+        )
 
     def test_a_feature_that_really_grows_is_followed_at_once(self, on_tensors):
         batches = normal_batches(10)
@@ -61,7 +74,7 @@ class TestOutliers:
 
     def test_a_feature_that_hardly_ever_moves_keeps_its_units(self, on_tensors):
         batches = np.zeros((3, ROWS, 4)) + np.array([0, 5, 0, 0])
-        batches[1, 9, 2] = 1e-6
+        batches[1:, ::2, 2] = 1e-6  # after it was constant
         batches[:, ::2, 3] = 1e-6  # small, but a real signal
         np.testing.assert_allclose(merged(batches, on_tensors)[1], [1, 1, 1, 2e6], rtol=1e-3)
 
@@ -77,9 +90,20 @@ def cued(space, cues):
     return partial(Match, space, np.array(cues, space.dtype), Discrete(2), [0, 1])
 
 
-def test_a_constant_feature_that_moves_a_little_moves_the_policy_a_little():
-    policy = trained(cued(Box(-1, 1, (2,)), [[-1, 0], [1, 0]]), total_timesteps=9000).policy
-    assert policy.value([1, 1e-6]) == pytest.approx(policy.value([1, 0]), abs=1e-5)
+@pytest.mark.parametrize(("dtype", "constant"), [("f", 0), ("d", 293.15), ("d", 1.7e9 + 37.1)])
+def test_a_constant_feature_that_moves_a_little_moves_the_policy_a_little(dtype, constant):
+    env = cued(Box(-1, 2e9, (2,), np.dtype(dtype).type), [[-1, constant], [1, constant]])
+    policy = trained(env, total_timesteps=9000).policy
+    assert policy.value([1, constant + 1e-6]) == pytest.approx(
+        policy.value([1, constant]), abs=1e-5
+    )
+
+
+def test_a_policy_keeps_its_meaning_on_an_env_of_float32():
+    cues = [[-1, 9.81], [1, 9.81]]
+    source = trained(cued(Box(-1, 99, (2,), np.float64), cues), total_timesteps=9000)
+    with trainer(cued(Box(-1, 99, (2,)), cues), init_from=source.run_dir) as run:
+        np.testing.assert_allclose(run.policy.value(cues), source.policy.value(cues), atol=1e-4)
 
 
 FAR = 1.7e9 + 37

@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import sample_runs
+import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from helpers import ROOT, files_in, train, trained, trainer, weights
 from torch import nn
@@ -17,6 +18,7 @@ from toy_envs import Endless, Faulty, probe
 import vecpg
 from vecpg.cli import main
 from vecpg.runs import store
+from vecpg.runs.config_file import read_options
 from vecpg.runs.folder import read_metrics, read_summary
 
 RUN = Path("run")
@@ -77,7 +79,8 @@ def test_opening_a_finished_run_changes_nothing(seeds):
 
 def test_a_finished_run_that_lacks_its_evaluation_gets_one():
     train(probe, run_dir=RUN, **SHORT)
-    train(probe, resume=RUN, eval_episodes=1)
+    train(probe, resume=RUN, eval_episodes=1, total_timesteps=9)
+    assert [read_options(RUN)[name] for name in ("eval_episodes", "total_timesteps")] == [1, 32]
     assert (read_summary(RUN)["eval_return"], read_summary(RUN)["steps"]) == (6, 32)
 
 
@@ -193,6 +196,41 @@ def test_a_module_that_computes_something_else_is_refused(role, outputs):
             attempt(**wrong)
 
 
+class Unusual(nn.Module):
+    """It looks its input up, counts its calls, and has a marker of NaN and a derived weight."""
+
+    def __init__(self, activation=torch.tanh):
+        super().__init__()
+        self.table, self.activation = nn.Embedding(3, 300), activation
+        self.linear = nn.utils.weight_norm(nn.Linear(300, 9))
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("unset", torch.tensor(np.nan))
+
+    def forward(self, seen):
+        self.calls += 1
+        rows = self.table(seen["a"][:, 0].long())
+        return torch.cat([rows, self.activation(self.linear(rows))], 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_an_unusual_module_and_a_huge_part_that_no_network_reads():
+    env = spaced(Dict(a=Box(0, 2, (1,), np.int64), b=Discrete(2**40)))
+    options = SHORT | {"norm_obs": False, "actor_keys": ["a"], "critic_keys": ["a"]}
+    calls = train(env, encoder=Unusual, checkpoint_seconds=0, **options).trunk.encoder.calls
+    policy = train(env, encoder=(module := Unusual()), run_dir=RUN, **options)
+    loaded = vecpg.load(RUN, encoder=module)
+    assert np.array_equal(weights(loaded), weights(policy))
+    assert loaded.trunk.encoder.calls == module.calls == calls
+    with pytest.raises(vecpg.InputError, match="computes something else"):
+        vecpg.load(RUN, encoder=Unusual(torch.relu))
+
+
+def test_an_image_of_another_brightness_is_not_evaluated():
+    dark, bright = (Box(0, high, (16, 16, 1)) for high in (1, 255))
+    with pytest.raises(vecpg.InputError, match="the env that it was trained on"):
+        vecpg.evaluate(vecpg.Policy(dark, Discrete(2)), spaced(bright, Discrete(2)))
+
+
 @pytest.mark.parametrize("name", ["run-format-1-own-code", "run-format-2"])
 def test_a_sample_run_opens_acts_as_before_and_resumes(name):
     shutil.copytree(ROOT / "tests" / "data" / name, RUN)
@@ -225,6 +263,7 @@ def paying(amount):
     "differing",
     [
         lambda amount: {"env": paying(amount)},
+        lambda amount: {"env": "Probe-v0", "eval_env": paying(amount)},
         lambda amount: {"env": "Probe-v0", "wrappers": [lambda env: env]},
         lambda amount: {"env": "Probe-v0", "encoder": partial(nn.Linear, 1, amount)},
         lambda amount: {"env": "Probe-v0", "extra_loss": lambda _, batch: amount * batch.values},

@@ -16,7 +16,7 @@ from vecpg.envs.global_generators import GlobalStreams
 from vecpg.envs.group import EnvGroup
 from vecpg.envs.infos import Tally
 from vecpg.envs.interface import OUTSIDE_EPISODES, Description, Envs, env_seed
-from vecpg.envs.recorded_score import with_recorded_score
+from vecpg.envs.recorded_score import bypass_reward_normalisers, with_recorded_score
 from vecpg.envs.source import EnvSource, require_reachable
 from vecpg.envs.vector import build_native
 from vecpg.errors import InputError, blocked, not_finite
@@ -109,10 +109,14 @@ def opened(
     """From an `EnvSource`, `count` envs. An env that is already made is not closed afterwards."""
     reads_masks = bool(policy.observation_codec.mask_size)
     if is_batched(env):
-        with closing(adapt(env, autoreset, None, timeout_key, reads_masks)) as adapter:
+        with (
+            bypass_reward_normalisers(env),
+            closing(adapt(env, autoreset, None, timeout_key, reads_masks)) as adapter,
+        ):
             yield adapter
     elif not isinstance(env, EnvSource):
-        yield EnvGroup([with_recorded_score(OlderApi(env, timeout_key))], reads_masks)
+        with bypass_reward_normalisers(env):
+            yield EnvGroup([with_recorded_score(OlderApi(env, timeout_key))], reads_masks)
     elif native or env.prefers_native:
         with closing(build_native(env, count, autoreset)) as adapter:
             yield adapter
@@ -181,7 +185,7 @@ class _Player:
                 codec.write(observations, rows, origin, codec.actor_parts)
                 allowed = self._allowed(masks, playing)
             except Misfit as misfit:
-                raise misfit.blaming_from(0) from None
+                raise misfit.in_batch_from(0) from None
             codec.write_time(self._limit - lengths, rows)
             if not (finite := codec.are_finite(rows)).all():
                 raise not_finite(int(finite.argmin()), "an observation")

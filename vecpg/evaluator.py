@@ -6,6 +6,7 @@ from typing import Any
 
 from vecpg.envs.autoreset import stated_mode
 from vecpg.envs.interface import Envs
+from vecpg.envs.recorded_score import bypass_reward_normalisers
 from vecpg.envs.source import ONE_PER_PROCESS, EnvSource, require_reachable
 from vecpg.errors import EnvError, InputError
 from vecpg.evaluation import Evaluation, envs_at_once, is_made, opened, play, require_fit
@@ -47,7 +48,8 @@ class Evaluator:
         training, source = self._setup.envs, self._source
         self.close()
         if source is training.source:
-            return self._play(training.current, self._seed)
+            with bypass_reward_normalisers(source):
+                return self._play(training.current, self._seed)
         workers, were_copies = training.choices["num_workers"], training.are_copies
         training.close()
         envs: Any

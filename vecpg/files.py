@@ -14,7 +14,7 @@ from vecpg.migrations import migrate_archive
 FORMAT_VERSION = 2
 
 # vecpg compresses nothing. A copy that someone compressed may unpack to this much.
-_MOST_INFLATION, _SPARE_BYTES = 50, 1 << 26
+_MAX_INFLATION, _SPARE_BYTES = 50, 1 << 26
 
 
 class Archive(NamedTuple):
@@ -75,7 +75,7 @@ def read_archive(path: Path, with_arrays: bool = True) -> Archive:
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
             assert archive.zip
             size = sum(member.file_size for member in archive.zip.infolist())
-            require(size <= _MOST_INFLATION * path.stat().st_size + _SPARE_BYTES, "its size")
+            require(size <= _MAX_INFLATION * path.stat().st_size + _SPARE_BYTES, "its size")
             arrays = {name: archive[name] for name in (archive if with_arrays else ["description"])}
         text = arrays.pop("description")
         require(text.dtype.kind == "U" and not text.shape, "its description")

@@ -53,21 +53,15 @@ def inverse_spread(mean: Numbers, variance: Numbers) -> Numbers:
     return (variance + 1e-16 + 1e-12 * mean**2) ** -0.5  # a smaller spread is float32's rounding
 
 
-def observation_scale(scale: Numbers, mean: Numbers, variance: Numbers) -> Numbers:
-    """A feature that has not varied keeps its units, or its first small move would look huge."""
-    return where((variance <= 1e-20 + 1e-14 * mean**2) & (scale > 1), 1.0, scale)
+def observation_scale(
+    scale: Numbers, mean: Numbers, variance: Numbers, old_scale: Numbers
+) -> Numbers:
+    """A feature that has not varied keeps its units, or its first small move would look huge.
 
-
-def is_upsetting(old_variance: Numbers, merged_variance: Numbers) -> Numbers:
-    """Whether a batch moves a feature's statistics enough to be searched for outliers."""
-    return merged_variance > 1.1 * old_variance
-
-
-def plausible_range(low: Numbers, high: Numbers, old: Any) -> tuple[Numbers, Numbers]:
-    """What is near most of a batch, which lies from `low` to `high`, or near the `old` moments."""
-    least, most, reach = low - 3 * (high - low), high + 3 * (high - low), 20 * old[2] ** 0.5
-    least = where((old[0] > 0) & (old[1] - reach < least), old[1] - reach, least)
-    return least, where((old[0] > 0) & (old[1] + reach > most), old[1] + reach, most)
+    One that has been constant so far must then vary by more than a few millionths to count.
+    """
+    noise = 1e-20 + 1e-14 * mean**2 + where(old_scale <= 1, 1e-11, 0.0)
+    return where((variance <= noise) & (scale > 1), 1.0, scale)
 
 
 def td_error(

@@ -27,7 +27,7 @@ from vecpg.files import read_archive
 from vecpg.layers import layered
 from vecpg.learning.learner import Learner
 from vecpg.machine import require_memory
-from vecpg.policy.model import least_weights
+from vecpg.policy.model import min_weights
 from vecpg.policy.policy import Policy
 from vecpg.policy.storage import packed, policy_file, restore
 from vecpg.ranks import local_rank
@@ -74,7 +74,7 @@ class Setup:
             self.team.led(partial(require_unused, Path(config.run_dir).expanduser()))
         if not config.whole_episodes:
             require_room(config.num_steps, config.num_envs, 2)
-        self._goes_on = self._has_checkpoint(config)
+        self._is_resumed = self._has_checkpoint(config)
         self._first_seed = env_seed(config.seed, self.team.rank * config.num_envs)
         self.streams = GlobalStreams(MAKING + self._first_seed - 1)
         source = env if is_batched(env) else self._source(env, config)
@@ -124,7 +124,7 @@ class Setup:
         source = EnvSource.for_training(env, config, self.team.rank)
         if self.team.rank:
             source.branch_generators(self.team.rank * config.num_envs)
-        return replace(source, is_for_new_run=not self._goes_on)
+        return replace(source, is_for_new_run=not self._is_resumed)
 
     def _peek(self) -> Start | None:
         """The first reset. Compiled envs have no masks, and need none."""
@@ -153,7 +153,7 @@ class Setup:
             self._traits._replace(images=bool(codec.images), continuous=continuous)
         )
         roles = [role for role in modules if modules[role] is not None]
-        weights = least_weights(codec, actions.outputs, vars(config), roles)
+        weights = min_weights(codec, actions.outputs, vars(config), roles)
         require_memory(
             weights * _BYTES_PER_WEIGHT, f"a network of {weights:,} weights", "--hidden-sizes"
         )
@@ -165,7 +165,7 @@ class Setup:
             **{name: getattr(config, name) for name in POLICY_OPTIONS},
             **modules,
         )
-        if start and config.norm_obs and self.policy.observation_codec.has_wide:
+        if start and config.norm_obs and self.policy.observation_codec.has_high_precision:
             _guess_origin(self.policy, start, config.num_envs)
         self._share_weights()
 
@@ -209,7 +209,7 @@ class Setup:
     def _share_weights(self) -> None:
         """All ranks start from rank 0's weights, which may be those of `init_from`."""
         config, policy = self.config, self.policy
-        if config.init_from and not self._goes_on:
+        if config.init_from and not self._is_resumed:
             seeds = seed_folders(path := Path(config.init_from).expanduser())
             same = [own for own in seeds if own.name == f"seed-{config.seed}"]
             file = policy_file((same or seeds or [path])[0])
@@ -246,8 +246,8 @@ def _guess_origin(policy: Policy, start: Start, num_envs: int) -> None:
     try:
         codec.write(start.observations, rows, None)
     except Misfit as misfit:
-        raise misfit.blaming_from(0) from None
-    policy.observation_normaliser.guess_origin(rows[:, : codec.features], codec.wide)
+        raise misfit.in_batch_from(0) from None
+    policy.observation_normaliser.guess_origin(rows[:, : codec.features], codec.high_precision)
 
 
 def _without_critics_group(space: Any) -> tuple[str, ...]:

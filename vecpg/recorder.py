@@ -26,7 +26,8 @@ _TIMEOUTS_BEFORE_WARNING = 8
 class Recorder:
     """Every rank counts. Only rank 0 has a `Store`, and prints."""
 
-    def __init__(self, setup: Setup, learner: Learner) -> None:
+    def __init__(self, setup: Setup, learner: Learner, has_eval_env: bool) -> None:
+        self._has_eval_env = has_eval_env
         self._name, self._config, self._team = setup.name, setup.config, setup.team
         self._learner, self._setup, config = learner, setup, setup.config
         self._progress = Progress(replace(config, quiet=config.quiet or bool(self._team.rank)))
@@ -173,8 +174,8 @@ class Recorder:
         }
         if self._store:
             env = self._setup.envs.changes.stored(is_alone=self._team.size == 1)
-            env.description["time_limit"] = self._setup.time_limit
-            self._store.write_checkpoint(self._learner, state, env, self.is_done)
+            env.description.update(time_limit=self._setup.time_limit, eval_env=self._has_eval_env)
+            self._store.write_checkpoint(self._learner, state, env)
         self._saved_at = time.monotonic()
 
     def _restore(self, checkpoint: Archive, file: Path) -> None:
@@ -250,7 +251,7 @@ class Recorder:
         if not self._has_begun:
             if self.evaluation in (None, store.earlier_summary.get("eval_return")):
                 return
-            store.write_config()
+            store.write_evaluation_options()
         store.conclude(self.summary())
 
     def summary(self) -> dict[str, Any]:

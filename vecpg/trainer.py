@@ -51,7 +51,7 @@ class Trainer:
         **options: Any,
     ) -> None:
         modules = {"encoder": encoder, "actor": actor, "critic": critic}
-        self._unraised: BaseException | None = None
+        self._pending_error: BaseException | None = None
         self._setup = setup = Setup(
             env, options, modules, extra_loss, self._caller_runs_between_reports
         )
@@ -61,7 +61,7 @@ class Trainer:
             self._evaluator = Evaluator(setup, env, eval_env)
             on_error.callback(self._evaluator.close)
             self.learner = setup.new_learner(extra_loss)
-            self._recorder = Recorder(setup, self.learner)
+            self._recorder = Recorder(setup, self.learner, eval_env is not None)
             on_error.callback(self._recorder.abandon)
             self._recorder.introduce(self._attach())
             if not self._recorder.is_resumed:
@@ -72,7 +72,7 @@ class Trainer:
         self._has_ended = self._is_updating = self._is_closing = False
 
     def __iter__(self) -> Iterator[Report]:
-        self._raise_unraised()
+        self._raise_pending_error()
         loop = self._loop()
         self._loops.add(loop)
         return loop
@@ -99,7 +99,7 @@ class Trainer:
         except BaseException as error:
             if error is ending or not isinstance(ending, GeneratorExit):
                 raise
-            self._unraised = error
+            self._pending_error = error
             if not self._is_closing:  # the trainer may never be used again
                 print(f"error: {error!s}" if str(error) else "Interrupted", file=sys.stderr)
 
@@ -175,36 +175,36 @@ class Trainer:
 
     @property
     def policy(self) -> Policy:
-        self._raise_unraised()
+        self._raise_pending_error()
         return self._setup.policy
 
     @property
     def run_dir(self) -> Path:
-        self._raise_unraised()
+        self._raise_pending_error()
         return self._recorder.path
 
     @property
     def report(self) -> Report:
         """The latest one."""
-        self._raise_unraised()
+        self._raise_pending_error()
         return self._recorder.report
 
     @property
     def evaluation(self) -> Evaluation | None:
         """The final evaluation, once the loop has ended. Only rank 0 has one."""
-        self._raise_unraised()
+        self._raise_pending_error()
         return self._recorder.evaluation
 
     @property
     def summary(self) -> dict[str, Any]:
         """What summary.json holds."""
-        self._raise_unraised()
+        self._raise_pending_error()
         return self._recorder.summary()
 
     @property
     def envs(self) -> Any:
         """The envs in training, with gymnasium's `call`, `get_attr` and `set_attr`."""
-        self._raise_unraised()
+        self._raise_pending_error()
         self._reopen()
         envs = self._setup.envs
         if not isinstance(envs.source, EnvSource):  # the user's own vector env
@@ -219,7 +219,7 @@ class Trainer:
         self._is_closing = False
         self.learner.close()
         self._release()
-        self._raise_unraised()
+        self._raise_pending_error()
 
     def __enter__(self) -> Self:
         return self
@@ -227,8 +227,8 @@ class Trainer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _raise_unraised(self) -> None:
-        error, self._unraised = self._unraised, None
+    def _raise_pending_error(self) -> None:
+        error, self._pending_error = self._pending_error, None
         if error:
             raise error
 

@@ -45,7 +45,8 @@ class ActionCodec:
         counts = [count for leaf in self._discrete for count in choices(leaf.space)[0]]
         self.groups, self.logits = np.array(counts, np.int64), int(sum(counts))
         self.outputs = self.logits + self.size - len(self.groups)
-        self.is_bounded = abs(self.units[2:, len(counts) :]).max(0) < _UNBOUNDED  # by Gaussian
+        # For each continuous number.
+        self.is_bounded = abs(self.units[2:, len(counts) :]).max(0) < _UNBOUNDED
         self.is_one_choice = isinstance(space, Discrete)
         self.rounds = any(leaf.space.dtype.kind != "f" for leaf in boxes)
         self._is_leaf = not found[0].path

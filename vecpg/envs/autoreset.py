@@ -1,19 +1,20 @@
 """One adapter for each way in which a gymnasium vector env resets finished episodes."""
 
 import traceback
+import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from vecpg.config import AUTORESETS
 from vecpg.envs import foreign
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.asynchronous import death_in
+from vecpg.envs.borrowed import IN_PLACE, checking_each_env, seed_workers
 from vecpg.envs.checks import Misfit, checked_column, length_of
-from vecpg.envs.global_generators import SeedsOnArrival
 from vecpg.envs.group import common_description
 from vecpg.envs.infos import (
     FINAL_KEYS,
@@ -26,7 +27,6 @@ from vecpg.envs.infos import (
     has_mask,
     late_mask,
     mask_source,
-    merging_exactly,
     takes_masks,
 )
 from vecpg.envs.interface import (
@@ -43,11 +43,6 @@ from vecpg.envs.interface import (
 from vecpg.envs.source import describe
 from vecpg.envs.spaces import leaves, map_leaves
 from vecpg.errors import EnvError, InputError
-
-_IN_PLACE = (
-    "one observation array in place, so in same-step mode its reset overwrites the final "
-    "observation. Return a copy from the env, or pass vecpg a function that makes the env."
-)
 
 
 class VectorAdapter(Peeking):
@@ -71,18 +66,17 @@ class VectorAdapter(Peeking):
         self.device: Any = None
         self.mask_source: str | None = None
         self._mask_method = foreign.env_methods(self._base, MASK_METHOD)
-        while isinstance(envs, VectorWrapper) or hasattr(envs, "venv"):
-            check_normalising(envs)
-            envs = envs.env if isinstance(envs, VectorWrapper) else envs.venv
+        for layer in foreign.layers_of(envs):
+            check_normalising(layer)
         self._reads_masks, self._borrowed = reads_masks and takes_masks(actions), ExitStack()
-        if not close and isinstance(self._base, SyncVectorEnv | AsyncVectorEnv):
-            self._borrowed.enter_context(merging_exactly(self._base))
+        self._is_each_env_checked = bool(close) or self._borrowed.enter_context(
+            checking_each_env(self._base, self.mode == "same-step")
+        )
 
     def raw_reset(self, seed: int | None) -> tuple[Any, Any]:
         self._peeked = None
         if seed is not None and isinstance(self._base, AsyncVectorEnv) and not self._close:
-            seeds = [SeedsOnArrival(seed + env) for env in range(self.num_envs)]
-            self._guarded(self._base.set_attr, "_vecpg_seeded", seeds)
+            self._guarded(seed_workers, self._base, seed)
         observations, infos = self._guarded(foreign.seeded_reset, self.envs, seed)
         for leaf in self._leaves[:1]:
             first = self._guarded(leaf.pick, observations)
@@ -112,7 +106,7 @@ class VectorAdapter(Peeking):
                 if has_mask(infos[0] if isinstance(infos, list | tuple) and infos else infos):
                     raise late_mask()
         except Misfit as misfit:
-            raise misfit.blaming(None) from None
+            raise misfit.in_env(None) from None
         return observations, rewards, terminated, truncated, infos
 
     def raw_masks(self, observations: Any, infos: Any) -> Any:
@@ -181,7 +175,7 @@ class VectorAdapter(Peeking):
         try:
             return self._actions.flat_masks(masks, self.num_envs)
         except Misfit as misfit:
-            raise misfit.blaming_from(0) from None
+            raise misfit.in_batch_from(0) from None
 
     def _on_host(self, tree: Any) -> Any:
         if self.device is None:
@@ -227,13 +221,11 @@ class SameStep(VectorAdapter):
 
     mode = "same-step"
     _is_cleared = False
-    _suspect: tuple[Any, Any] | None = None
+    _previous: Any = None
 
     def step(self, actions: Any, playing: Mask | None = None) -> Step:
-        suspect, self._suspect = self._suspect, None
         step = super().step(actions, playing)
-        if suspect and not np.array_equal(*suspect):
-            raise EnvError(f"an env rewrites {_IN_PLACE}")
+        self._previous = step.observations
         return step
 
     def _final_observations(self, envs: list[int], observations: Any, infos: Any) -> dict[int, Any]:
@@ -242,31 +234,21 @@ class SameStep(VectorAdapter):
         if isinstance(given, Mapping | tuple):  # a tree of batches, like the observations
             return super()._final_observations(envs, given, infos)
         envs = [env for env in envs if given[env] is not None]
-        if envs and not self._close:  # the envs that vecpg builds copy their observations
+        if envs and not self._is_each_env_checked:
             self._look_for_overwriting(envs[0], given[envs[0]], observations)
         return {env: map_leaves(self._space, np.array, given[env]) for env in envs}
 
     def _look_for_overwriting(self, env: int, final: Any, after_reset: Any) -> None:
+        """From outside a vector env this is only a suspicion: an episode may end where it began."""
         for leaf in self._leaves:
             own = leaf.pick(final)
             if not np.ndim(own) or not np.array_equal(own, leaf.pick(after_reset)[env]):
                 self._is_cleared |= not leaf.path
-            elif isinstance(self._base, SyncVectorEnv):
-                self._suspect = own, np.array(own)  # equal may be chance; changing later is not
-            elif not self._is_cleared and isinstance(self._base, AsyncVectorEnv):
-                self._is_cleared = True
-                if self._reuses_its_array(self._base.env_fns[env]):
-                    raise EnvError(f"an env rewrites {_IN_PLACE}")
-
-    def _reuses_its_array(self, make: Callable[[], Any]) -> bool:
-        """Only a copy arrives from another process, so this asks a new env in this one."""
-        with suppress(Exception), closing(make()) as env:
-            env.reset(seed=0)
-            stepped, fresh = env.step(env.action_space.sample())[0], env.reset()[0]
-            pairs = ((leaf.pick(stepped), leaf.pick(fresh)) for leaf in self._leaves)
-            is_one_dict = isinstance(fresh, Mapping) and stepped is fresh
-            return is_one_dict or any(np.shares_memory(*pair) for pair in pairs)
-        return False
+            elif not self._is_cleared and self._previous is not None:
+                self._is_cleared = not np.array_equal(own, leaf.pick(self._previous)[env])
+                if self._is_cleared:
+                    message = "a final observation equals the reset's. Perhaps the env rewrites "
+                    warnings.warn(message + IN_PLACE, stacklevel=1)
 
 
 class NextStep(VectorAdapter):

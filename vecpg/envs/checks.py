@@ -1,13 +1,14 @@
 """The rules for what an env may return. Every sampling path applies these, and no others."""
 
 import reprlib
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary
 from numpy.typing import NDArray
 
-from vecpg.envs.spaces import Leaf, choices
+from vecpg.envs.spaces import Leaf, assembled, choices, leaves
 from vecpg.errors import EnvError
 
 
@@ -16,22 +17,23 @@ class Misfit(Exception):
 
     env: int | None = None
 
-    def blaming(self, env: int | None) -> EnvError:
+    def in_env(self, env: int | None) -> EnvError:
         return EnvError(f"{'the vector env' if env is None else f'env {env}'} returned {self}")
 
-    def blaming_from(self, first: int) -> EnvError:
+    def in_batch_from(self, first: int) -> EnvError:
         """For a batch that starts at env `first`."""
-        return self.blaming(None if self.env is None else first + self.env)
+        return self.in_env(None if self.env is None else first + self.env)
 
 
 def checked_reward(reward: Any) -> float:
     """A number, or an array or a tensor that holds one."""
     if isinstance(reward, float | int):
         return float(reward)
-    number = None if isinstance(reward, list | tuple) else _numbers(reward)
-    if number is None or number.size != 1:
-        raise Misfit(f"the reward {reprlib.repr(reward)}. A reward must be one number.")
-    return float(number.item())
+    with suppress(TypeError, ValueError, RuntimeError):
+        number = reward.item() if hasattr(reward, "item") else reward
+        if hasattr(number, "__float__"):  # which text lacks
+            return float(number)
+    raise Misfit(f"the reward {reprlib.repr(reward)}. A reward must be one number.")
 
 
 def checked_column(values: Any, count: int, what: str) -> Any:
@@ -55,9 +57,9 @@ class LeafCheck:
     def __init__(self, leaf: Leaf) -> None:
         self.leaf, space = leaf, leaf.space
         self._shape, self._dtype = space.shape, space.dtype
-        self._is_discrete = not isinstance(space, Box | MultiBinary)
+        self.is_discrete = not isinstance(space, Box | MultiBinary)
         self.limits: tuple[Any, Any] | None = None  # of whole numbers
-        if self._is_discrete:
+        if self.is_discrete:
             counts, starts = (np.reshape(numbers, space.shape) for numbers in choices(space))
             self.limits = starts, starts + counts - 1
         elif space.dtype.kind == "b":
@@ -87,9 +89,6 @@ class LeafCheck:
                 self._find_culprit(observations, is_listed)
             raise misfit from None
 
-    def needs_values_checked(self, dtype: Any) -> bool:
-        return bool(self.limits) and (self._is_discrete or not np.can_cast(dtype, self._dtype))
-
     def _find_culprit(self, values: Any, is_listed: bool) -> None:
         for env, value in enumerate(values):
             try:
@@ -110,7 +109,7 @@ class LeafCheck:
             raise self._misfit(f"is {reprlib.repr(values)}, which is no array of numbers")
         if array.shape != shape:
             raise self._misfit(f"has shape {array.shape}, not {shape}")
-        if self.limits and self.needs_values_checked(array.dtype):
+        if self.limits and (self.is_discrete or not np.can_cast(array.dtype, self._dtype)):
             outside = outside_limits(array, *self.limits, array.dtype.kind == "f")
             if np.count_nonzero(outside):
                 low, high = (np.broadcast_to(end, shape)[outside].flat[0] for end in self.limits)
@@ -132,13 +131,28 @@ def outside_limits(values: Any, low: Any, high: Any, may_be_fractions: bool) -> 
     return outside | (values.round() != values) if may_be_fractions else outside
 
 
-def is_plainly_fit(space: Any) -> Any:
-    """A quick test of one observation. Those that pass lose nothing when they are stacked."""
-    if isinstance(space, Discrete) and space.dtype == np.int64:
-        first, stop = int(space.start), int(space.start + space.n)
-        return lambda value: type(value) in (int, np.int64) and first <= value < stop
-    shape, dtype = (space.shape, space.dtype) if isinstance(space, Box) else (None, None)
-    return lambda value: type(value) is np.ndarray and value.dtype is dtype and value.shape == shape
+class ObservationCheck:
+    """Called on one env's observation, it returns one that loses nothing when it is stacked."""
+
+    def __init__(self, space: Any) -> None:
+        self._space, self._leaves = space, leaves(space)
+        self._checks = [LeafCheck(leaf) if leaf.is_supported else None for leaf in self._leaves]
+        # The usual observations, which pass at a glance.
+        is_int = isinstance(space, Discrete) and space.dtype == np.int64
+        self._ints = range(int(space.start), int(space.start + space.n)) if is_int else range(0)
+        self._array = (space.dtype, space.shape) if isinstance(space, Box) else None
+
+    def __call__(self, observation: Any) -> Any:
+        if type(observation) is np.ndarray:
+            if (observation.dtype, observation.shape) == self._array:
+                return observation
+        elif type(observation) in (int, np.int64) and int(observation) in self._ints:
+            return observation
+        values = [
+            check.one(observation) if check else leaf.pick(observation)
+            for leaf, check in zip(self._leaves, self._checks, strict=True)
+        ]
+        return assembled(self._space, iter(values))
 
 
 def length_of(batch: Any) -> int | None:

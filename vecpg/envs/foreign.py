@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from vecpg.envs.checks import Misfit
 from vecpg.envs.infos import TIMEOUT_KEYS, entry
@@ -21,8 +21,10 @@ def base_of(env: Any) -> Any:
 def layers_of(env: Any) -> Iterator[Any]:
     """An env's wrappers from the outside in, and then the env itself."""
     yield env
-    if isinstance(env, gym.Wrapper):
+    if isinstance(env, gym.Wrapper | VectorWrapper):
         yield from layers_of(env.env)
+    elif "venv" in getattr(env, "__dict__", ()):  # Stable-Baselines3's
+        yield from layers_of(env.venv)
     elif isinstance(env, _Lookalike):
         yield from env.older_layers
 

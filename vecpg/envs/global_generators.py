@@ -96,16 +96,6 @@ def seed_process(seed: int) -> None:
     GlobalStreams(seed)._swap_in_turn()
 
 
-class SeedsOnArrival:
-    """Seeds the process that unpickles it. Forked envs would otherwise all draw alike."""
-
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return seed_process, (self._seed,)
-
-
 def is_global(generator: object) -> bool:
     return generator is _PYTHON.instance or generator is np.random.random.__self__  # type: ignore[attr-defined]
 

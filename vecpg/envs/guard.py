@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 
 from vecpg.envs.actions import ActionCodec
-from vecpg.envs.checks import LeafCheck, checked_reward, is_plainly_fit
+from vecpg.envs.checks import ObservationCheck, checked_reward
 from vecpg.envs.foreign import Transparent
 from vecpg.envs.infos import (
     IN_INFO,
@@ -21,7 +21,6 @@ from vecpg.envs.infos import (
 )
 from vecpg.envs.interface import ENV_FAULTS, close_env, env_failure
 from vecpg.envs.source import describe
-from vecpg.envs.spaces import assembled, leaves
 
 
 class GuardedEnv(Transparent):
@@ -45,8 +44,7 @@ class _Guard:
 
     def __init__(self, env: gym.Env[Any, Any], index: int, reads_masks: bool) -> None:
         self._env, self._index, self._space = env, index, env.observation_space
-        self._is_plainly_fit, self._leaves = is_plainly_fit(self._space), leaves(self._space)
-        self._checks = [LeafCheck(leaf) if leaf.is_supported else None for leaf in self._leaves]
+        self._checked = ObservationCheck(self._space).__call__
         self._reads_masks = reads_masks and takes_masks(env.action_space)
         self._actions = ActionCodec(env.action_space) if self._reads_masks else None
         self._mask_source: str | None = None
@@ -71,8 +69,7 @@ class _Guard:
             if info and self._reads_masks and not self._mask_source and has_mask(info):
                 raise late_mask()
             if not (terminated or truncated):
-                if not self._is_plainly_fit(observation):
-                    observation = self._checked(observation)
+                observation = self._checked(observation)
                 info = self._mask_info(info) if self._mask_source else {}
                 return observation, reward, False, False, info
             # A terminal observation is never read, and may be anything. A timeout's is copied, as
@@ -81,15 +78,6 @@ class _Guard:
             return final, reward, bool(terminated), bool(truncated), numbers_in(info)
         except ENV_FAULTS as error:
             raise env_failure(self._index, error) from error
-
-    def _checked(self, observation: Any) -> Any:
-        if self._is_plainly_fit(observation):
-            return observation
-        values = [
-            check.one(observation) if check else leaf.pick(observation)
-            for leaf, check in zip(self._leaves, self._checks, strict=True)
-        ]
-        return assembled(self._space, iter(values))
 
     def _mask_info(self, info: Any) -> dict[str, Any]:
         if self._mask_source != IN_INFO:

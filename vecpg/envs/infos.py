@@ -89,7 +89,7 @@ def numbers_in(info: Any) -> dict[str, float]:
 
 
 @contextmanager
-def merging_exactly(envs: Any) -> Iterator[None]:
+def keeping_info_types(envs: Any) -> Iterator[None]:
     """Gymnasium casts all envs' infos to the first one's type, so that 0.5 after 0 becomes 0.
 
     Inside this block, a batch whose entries differ in type or shape holds them as objects.

@@ -12,7 +12,7 @@ from vecpg.errors import InputError
 
 # An env's first steps show which global generators it draws from: at least the first number of
 # steps and a whole episode, and at most the second number.
-_LEAST_WATCHED_STEPS, _MOST_WATCHED_STEPS = 32, 256
+_MIN_WATCHED_STEPS, _MAX_WATCHED_STEPS = 32, 256
 
 _in_use: "WeakValueDictionary[int, Instance]" = WeakValueDictionary()  # by the id of the env
 if hasattr(os, "register_at_fork"):  # a child has copies of the envs
@@ -55,7 +55,7 @@ class Instance(Transparent):
         if self._vecpg_is_watched:
             self._vecpg_steps += 1
             self._vecpg_has_ended = self._vecpg_has_ended or result[2] or result[3]
-            enough = _LEAST_WATCHED_STEPS if self._vecpg_has_ended else _MOST_WATCHED_STEPS
+            enough = _MIN_WATCHED_STEPS if self._vecpg_has_ended else _MAX_WATCHED_STEPS
             if self._vecpg_steps >= enough:
                 self._vecpg_is_watched = False
                 self._vecpg_streams.drop_unused()

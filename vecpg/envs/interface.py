@@ -95,7 +95,7 @@ def env_seed(seed: int, offset: int = 0, *, evaluation: bool = False) -> int:
 def env_failure(index: int | None, error: BaseException) -> EnvError:
     """An error that carries the traceback as text, and so can cross to another process."""
     if isinstance(error, Misfit):
-        return error.blaming(index)
+        return error.in_env(index)
     culprit = "the vector env" if index is None else f"env {index}"
     trace = "".join(traceback.format_exception(error)).rstrip()
     return EnvError(f"{culprit} raised {type(error).__name__}: {error}\n\n{trace}")
@@ -109,14 +109,14 @@ def close_env(env: Any) -> None:
 
 
 def check_normalising(wrapper: Any, may_refuse: bool = False) -> None:
-    """Refused where vecpg makes the wrapper, as its statistics would be lost with it."""
+    """Where vecpg makes the wrapper, the policy would be useless without its statistics."""
     name = type(wrapper).__name__
     if name not in _NORMALISING_WRAPPERS or not getattr(wrapper, "update_running_mean", True):
         return
     message = (
-        f"the statistics of the {name} wrapper are not saved with the policy, and distort its "
-        "evaluation. Remove the wrapper: vecpg normalises both itself."
+        f"the statistics of the {name} wrapper are not saved with the policy. Remove the wrapper: "
+        "vecpg normalises observations and rewards itself."
     )
-    if may_refuse:
+    if may_refuse and name == "NormalizeObservation":
         raise InputError(message)
     warnings.warn(message, stacklevel=1)

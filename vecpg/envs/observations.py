@@ -53,7 +53,7 @@ class Part:
         self.columns, self.check = slice(0), LeafCheck(leaf)
         # Whether float32 would round its values, which are then stored as distances from an origin.
         is_vector = isinstance(self.space, Box) and not self.image_axes
-        self.is_wide = is_vector and not np.can_cast(self.space.dtype, np.float32)
+        self.is_high_precision = is_vector and not np.can_cast(self.space.dtype, np.float32)
 
     def cells(self, rows: Any, uint8: Any = np.uint8) -> Any:
         """This part of some rows, as a view."""
@@ -66,7 +66,7 @@ class Part:
         if self.one_hot:
             cells[...] = 0
             cells[np.arange(count)[:, None], values + self._shifts] = 1
-        elif self.is_wide and origin is not None:
+        elif self.is_high_precision and origin is not None:
             cells[...] = values - origin[self.columns]
         else:
             cells[...] = values
@@ -79,8 +79,8 @@ class ObservationCodec:
         ------------------------ features -------------------------
 
     A Box is flattened and a discrete value is one-hot. Images of uint8 keep their bytes, four to
-    a column; only the columns before those, `numbers`, can be read as floats. The `wide` features,
-    such as those of float64, are stored as distances from an origin, which keeps their precision.
+    a column; only the columns before those, `numbers`, can be read as floats. Features that float32
+    would round, the `high_precision` ones, are stored as distances from an origin.
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class ObservationCodec:
     ) -> None:
         self.space: Any = space
         self.time_limit, self.size = time_limit, 0
-        self.parts = _parts(space, actor_keys, critic_keys, mask_size > 0)
+        self.parts = observation_parts(space, actor_keys, critic_keys, mask_size > 0)
         self.actor_parts = [part for part in self.parts if part.for_actor]
         self.images = [part for part in self.parts if part.image_axes]
         vectors = [part for part in self.parts if not part.image_axes]
@@ -113,12 +113,12 @@ class ObservationCodec:
         self._place([part for part in self.images if part.is_bytes])
 
         self.normalised = np.zeros(self.features, bool)  # one-hot features stay as they are
-        self.wide = np.zeros(self.features, bool)
+        self.high_precision = np.zeros(self.features, bool)
         self.normalised[self.time] = True
         for part in vectors:
             self.normalised[part.columns] = isinstance(part.space, Box)
-            self.wide[part.columns] = part.is_wide
-        self.has_wide = bool(self.wide.any())
+            self.high_precision[part.columns] = part.is_high_precision
+        self.has_high_precision = bool(self.high_precision.any())
         used = {part.leaf.path for part in self.parts}
         self.unused = [
             LeafCheck(leaf) for leaf in leaves(space) if leaf.is_supported and leaf.path not in used
@@ -137,11 +137,11 @@ class ObservationCodec:
             part.columns = self._take(part.width)
 
     def reads(self, space: Space[Any], parts: list[Part] | None = None) -> bool:
-        """Whether observations of `space` have these parts. A Box may have other bounds."""
+        """Whether observations of `space` have these parts. Only a vector may have other bounds."""
         theirs = {leaf.path: leaf.space for leaf in leaves(space)}
 
         def fits(own: Any, other: Any) -> bool:
-            if isinstance(own, Box):
+            if isinstance(own, Box) and not image_axes(own):
                 return isinstance(other, Box) and own.shape == other.shape
             return bool(own == other)
 
@@ -156,7 +156,7 @@ class ObservationCodec:
         """
         if not len(rows):
             return
-        if self._is_plain and (origin is None or not self.has_wide):
+        if self._is_plain and (origin is None or not self.has_high_precision):
             rows[...] = self.parts[0].check.batch(batch, len(rows))
             return
         for part in parts or self.parts:
@@ -197,7 +197,7 @@ class ObservationCodec:
         return np.isfinite(rows[..., : self.numbers]).all(-1)
 
 
-def _parts(
+def observation_parts(
     space: Space[Any],
     actor_keys: Sequence[str] | None,
     critic_keys: Sequence[str] | None,

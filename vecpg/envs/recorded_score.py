@@ -1,5 +1,6 @@
-"""Evaluating by the score that an env records, under wrappers that clip rewards or split lives."""
+"""Evaluating by an env's true score, under wrappers that change rewards or split lives."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
@@ -15,6 +16,19 @@ def with_recorded_score(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
         if isinstance(layer, gym.wrappers.RecordEpisodeStatistics) or _is_monitor(layer)
     ]
     return _RecordedScore(env, recorders[-1]) if recorders else env
+
+
+def bypass_reward_normalisers(env: Any) -> ExitStack:
+    """In an env or a vector env, until the result is closed."""
+    undo = ExitStack()
+    for layer in layers_of(env):
+        if type(layer).__name__ == "NormalizeReward":
+            layer.step = layer.env.step
+            undo.callback(delattr, layer, "step")
+        elif type(layer).__name__ == "VecNormalize":
+            undo.callback(setattr, layer, "norm_reward", layer.norm_reward)
+            layer.norm_reward = False
+    return undo
 
 
 def _is_monitor(layer: Any) -> bool:

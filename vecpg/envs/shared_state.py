@@ -45,6 +45,7 @@ class SharedState:
         self.microseconds = 0.0  # that `changed` takes, judged by sizes so that no timing matters
         self._variables: dict[str, _Variable] = {}
         self._env_modules: set[str] = set()
+        self._constants: set[str] = set()  # a package's globals, such as Box2D's shapes
         self._seen: dict[int, Any] = {}
         self._pending: list[Any] = []
         for name in roots:
@@ -60,7 +61,8 @@ class SharedState:
     @property
     def uncopyable(self) -> str | None:
         """The name of something that processes cannot each have a copy of, such as a socket."""
-        return next((name for name, checksum in self.checksums.items() if checksum is None), None)
+        names = (name for name, checksum in self.checksums.items() if checksum is None)
+        return next((name for name in names if name not in self._constants), None)
 
     def changed(self) -> str | None:
         """The name of something that has changed since the snapshot."""
@@ -126,6 +128,8 @@ class SharedState:
         names = _names_in(function.__code__)
         for variable in names.globals:
             self._watch(f"{module}.{variable}", partial(function.__globals__.get, variable))
+            if is_installed(module) and not hasattr(function.__globals__.get(variable), "close"):
+                self._constants.add(f"{module}.{variable}")
         named = [*map(function.__globals__.get, names.globals), *map(sys.modules.get, names.all)]
         self._enter_modules(named, names.all)
         for text in names.texts:  # as in gymnasium.make("Name-v0")

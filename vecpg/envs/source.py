@@ -27,7 +27,7 @@ from vecpg.envs.interface import (
     env_failure,
     env_seed,
 )
-from vecpg.envs.recorded_score import with_recorded_score
+from vecpg.envs.recorded_score import bypass_reward_normalisers, with_recorded_score
 from vecpg.envs.registry import find_spec, find_wrapper, load_entry_point
 from vecpg.envs.shared_state import SharedState
 from vecpg.errors import EnvError, InputError, VecpgError
@@ -176,7 +176,10 @@ class EnvSource:
         except InputError:
             close_env(env)
             raise
-        return Instance(with_recorded_score(env) if self.is_for_evaluation else env)
+        if self.is_for_evaluation:
+            bypass_reward_normalisers(env)
+            env = with_recorded_score(env)
+        return Instance(env)
 
     def make_more(self, envs: list[gym.Env[Any, Any]], indices: range) -> None:
         """Add envs to those of this process. If one cannot be made, all are closed."""

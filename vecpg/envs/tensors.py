@@ -17,7 +17,7 @@ class TensorCodec(nn.Module):
     """Static shapes and no branch on data, so nothing here waits for the device."""
 
     units: Tensor
-    origin: Tensor  # of the wide features
+    origin: Tensor  # of the high-precision features
 
     def __init__(self, observations: ObservationCodec, actions: ActionCodec) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class TensorCodec(nn.Module):
     def cells(self, part: Part, batch: Tensor) -> Tensor:
         """[B, ...] of one leaf as the [B, width] that its columns hold."""
         batch = batch.reshape(-1, part.entries)
-        if part.is_wide:
+        if part.is_high_precision:
             return (batch.double() - self.origin[part.columns]).float()
         if not part.one_hot:
             return batch if part.is_bytes else batch.float()

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 # The entropy bonus would raise a standard deviation for ever. At twice the width of the bounds,
 # which are -1 and 1, nearly every draw is clipped to one of them, and more explores no further.
-_MOST_STD, _MOST_UNBOUNDED_STD = 4.0, 100.0
+_MAX_STD, _MAX_UNBOUNDED_STD = 4.0, 100.0
 
 
 class Losses(NamedTuple):
@@ -78,7 +78,7 @@ class Learner:
         self._objective = Objective(clip_coef, config.ent_coef, config.max_grad_norm)
         self._normalises = config.norm_obs and bool(policy.observation_codec.normalised.any())
         self._value_head = list(policy.critic.head.parameters())
-        self._log_std, self._most_log_std = policy.actor.log_std, _most_log_std(policy)
+        self._log_std, self._max_log_std = policy.actor.log_std, _max_log_std(policy)
         returns.loop_for(np.float32)  # compiled now, not inside the first update
 
     @property
@@ -99,8 +99,8 @@ class Learner:
         """
         with self.holding():
             losses = self._update(buffer, progress)
-        if self._normalises and (codec := self.policy.observation_codec).has_wide:
-            self.policy.observation_normaliser.recentre(codec.wide)
+        if self._normalises and (codec := self.policy.observation_codec).has_high_precision:
+            self.policy.observation_normaliser.recentre(codec.high_precision)
         return losses
 
     def holding(self) -> AbstractContextManager[None]:
@@ -274,7 +274,7 @@ class Learner:
             totals = totals + self._engine.train(batch, self._objective, actor, critic)
             self.gradient_steps += len(actor.bounds) - 1
         if self._log_std is not None and self._log_std.requires_grad:
-            self._log_std.data.clamp_(max=self._most_log_std)
+            self._log_std.data.clamp_(max=self._max_log_std)
         return totals
 
     def _losses(self, figures: list[float]) -> Losses:
@@ -292,13 +292,13 @@ class Learner:
         return Losses._make([*means, extra if self._extra_loss else None, explained])
 
 
-def _most_log_std(policy: Policy) -> Any:
+def _max_log_std(policy: Policy) -> Any:
     """A policy that starts higher may stay as high."""
     if policy.actor.log_std is None:
         return None
-    most = np.where(policy.action_codec.is_bounded, _MOST_STD, _MOST_UNBOUNDED_STD)
+    most = np.where(policy.action_codec.is_bounded, _MAX_STD, _MAX_UNBOUNDED_STD)
     ceiling = torch.tensor(np.log(most), dtype=torch.float32).to(policy.device)
-    return ceiling.maximum(policy.actor.log_std.detach()).clamp(max=math.log(_MOST_UNBOUNDED_STD))
+    return ceiling.maximum(policy.actor.log_std.detach()).clamp(max=math.log(_MAX_UNBOUNDED_STD))
 
 
 def _require_sound(moments: Moments, parameter: Any, name: str) -> None:

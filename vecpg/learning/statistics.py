@@ -7,16 +7,14 @@ import numpy as np
 
 from vecpg import formulas
 from vecpg.jit import Doubles2D, Flags, Floats2D, Rows, inlined, kernel, unchecked
+from vecpg.learning import outliers
 from vecpg.ranks import ALONE, Team
 
 FOREVER = 1e30  # a memory that forgets nothing; unlike infinity, 0 times it is 0
-_SAMPLED_ROWS = 512  # enough to tell where most of a batch lies
 
 _merged, _inverse_spread = inlined(formulas.merged_moments), inlined(formulas.inverse_spread)
-_observation_scale, _is_upsetting = (
-    inlined(formulas.observation_scale),
-    inlined(formulas.is_upsetting),
-)
+_observation_scale = inlined(formulas.observation_scale)
+_may_have_outliers = inlined(outliers.may_have_outliers)
 
 
 class RunningMoments:
@@ -42,14 +40,14 @@ class RunningMoments:
         places = np.flatnonzero(self._chosen)
         self._first, self._stop = (int(places[0]), int(places[-1]) + 1) if len(places) else (0, 0)
         self._batch = np.zeros((3, self._stop - self._first))
-        self._upset = np.zeros(self._stop - self._first, bool)
-        self._unbounded = np.repeat([[-np.inf], [np.inf]], len(self._upset), 1)
+        self._suspects = np.zeros(self._stop - self._first, bool)
+        self._unbounded = np.repeat([[-np.inf], [np.inf]], len(self._suspects), 1)
 
     def merge(self, data: Floats2D, rows: Rows) -> None:
         """Take in these rows of `data`, and those of every other rank."""
         _measure(data, rows, self._first, self._unbounded, self._batch)
-        if self._are_observations and _find_upset(
-            self._batch, self.moments, self._first, self._chosen, self._upset
+        if self._are_observations and _find_suspects(
+            self._batch, self.moments, self._first, self._chosen, self._suspects
         ):
             _measure(data, rows, self._first, self._plausible_bounds(data, rows), self._batch)
         if self._team.size > 1:
@@ -60,13 +58,11 @@ class RunningMoments:
         _absorb(self._batch, self.moments, self.numbers, *own)
 
     def _plausible_bounds(self, data: Floats2D, rows: Rows) -> Doubles2D:
-        columns, bounds = self._first + np.flatnonzero(self._upset), self._unbounded.copy()
-        sample = np.sort(data[rows[:: _sampling_stride(len(rows))], columns[:, None]])
-        trimmed = _trimmed(np.array(sample.shape[1]))
-        ends = sample[:, [trimmed, -1 - trimmed]].T.astype(np.float64)
-        bounds[:, self._upset] = formulas.plausible_range(
-            ends[0], ends[1], self.moments[:, columns]
-        )
+        columns, bounds = self._first + np.flatnonzero(self._suspects), self._unbounded.copy()
+        rows = rows[:: outliers.sampling_stride(len(rows), len(self._suspects))]
+        ordered = np.sort(data[rows, columns[:, None]]).T.astype(np.float64)
+        old = self.moments[:, columns]
+        bounds[:, self._suspects] = outliers.plausible_range(ordered, np.array([len(rows)]), old)
         return bounds
 
     def _pooled(self, batch: Any, table: Any) -> Any:
@@ -92,31 +88,23 @@ class TensorMoments(RunningMoments):
             self._flags = torch.from_numpy(self._chosen[own]).to(data.device)
         data, old = data[: len(rows), own], self.moments[:, own]
         batch = _tensor_moments(data, rows)
-        if self._are_observations:
-            is_upset = formulas.is_upsetting(
+        if self._are_observations and self._stop:
+            is_suspect = outliers.may_have_outliers(
                 old[2], formulas.merged_moments(old, batch, FOREVER)[2]
             )
             clipped = data.clamp(*(end.float() for end in _tensor_bounds(data, rows, old)))
-            batch = _tensor_moments(clipped, rows).where(is_upset, batch)
+            batch = _tensor_moments(clipped, rows).where(is_suspect, batch)
         if self._team.size > 1:
             batch = self._pooled(batch, batch.new_zeros(self._team.size, *batch.shape))
         moments = torch.stack(formulas.merged_moments(old, batch, self._memory))
         scale = formulas.inverse_spread(moments[1], moments[2])
         if self._are_observations:
-            scale = formulas.observation_scale(scale, moments[1], moments[2])
+            old_scale = self.numbers[1, own].where(old[0] > 0, math.inf)
+            scale = formulas.observation_scale(scale, moments[1], moments[2], old_scale)
         numbers = torch.stack([moments[1], scale, torch.full_like(scale, self._limit)])
         changes = self._flags & (batch[0] > 0)
         for held, new in ((self.moments, moments), (self.numbers, numbers)):
             held[:, own] = new.to(held.dtype).where(changes, held[:, own])
-
-
-def _sampling_stride(rows: int) -> int:
-    return rows // _SAMPLED_ROWS | 1  # odd, so that it does not keep to a few envs
-
-
-def _trimmed(count: Any) -> Any:
-    """How many of a sample's lowest numbers, and of its highest, may be outliers: 1%."""
-    return count // 100 + ((count > 2) & (count < 100))
 
 
 def _tensor_moments(data: Any, rows: Any) -> Any:
@@ -133,26 +121,24 @@ def _tensor_moments(data: Any, rows: Any) -> Any:
 
 
 def _tensor_bounds(data: Any, rows: Any, old: Any) -> tuple[Any, Any]:
-    stride = _sampling_stride(len(rows))
-    sample = data[::stride].where(rows[::stride, None], math.inf).sort(0).values.double()
+    stride = outliers.sampling_stride(*data.shape)
+    ordered = data[::stride].where(rows[::stride, None], math.inf).sort(0).values.double()
     count = rows[::stride].sum()[None]
-    trimmed = _trimmed(count)
-    low, high = (sample[place][0] for place in (trimmed, (count - 1 - trimmed).clamp(min=0)))
-    least, most = formulas.plausible_range(low, high, old)
-    return least.where(count > 0, -math.inf), most.where(count > 0, math.inf)
+    low, high = outliers.plausible_range(ordered, count, old)
+    return low.where(count > 0, -math.inf), high.where(count > 0, math.inf)
 
 
 @unchecked
 @kernel
-def _find_upset(
-    batch: Doubles2D, moments: Doubles2D, first: int, chosen: Flags, upset: Flags
+def _find_suspects(
+    batch: Doubles2D, moments: Doubles2D, first: int, chosen: Flags, suspects: Flags
 ) -> bool:
     """Flag the features that may have outliers, and return whether there are any."""
     found = False
-    for i in range(len(upset)):
+    for i in range(len(suspects)):
         variance = _merged(moments[:, first + i], batch[:, i], FOREVER)[2]
-        upset[i] = chosen[first + i] and _is_upsetting(moments[2, first + i], variance)
-        found |= upset[i]
+        suspects[i] = chosen[first + i] and _may_have_outliers(moments[2, first + i], variance)
+        found |= suspects[i]
     return found
 
 
@@ -204,9 +190,10 @@ def _absorb(
 ) -> None:
     for i in range(first, first + batch.shape[1]):
         if chosen[i]:
+            old_scale = numbers[1, i] if moments[0, i] else math.inf
             count, mean, variance = _merged(moments[:, i], batch[:, i - first], memory)
             moments[0, i], moments[1, i], moments[2, i] = count, mean, variance
             scale = _inverse_spread(mean, variance)
             if are_observations:
-                scale = _observation_scale(scale, mean, variance)
+                scale = _observation_scale(scale, mean, variance, old_scale)
             numbers[0, i], numbers[1, i], numbers[2, i] = mean, scale, limit

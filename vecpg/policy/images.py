@@ -59,7 +59,7 @@ class ImageEncoder(nn.Module):
         return features.relu_()
 
 
-def least_image_weights(part: Part) -> int:
+def min_image_weights(part: Part) -> int:
     """A lower bound on those of its `ImageEncoder`, most of which are in the last layer."""
     assert part.image_axes
     return 32 * math.prod(part.space.shape[axis] for axis in part.image_axes)

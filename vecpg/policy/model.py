@@ -17,7 +17,7 @@ from vecpg.envs.global_generators import GlobalStreams
 from vecpg.envs.observations import ObservationCodec
 from vecpg.errors import InputError, VecpgError
 from vecpg.policy.distribution import Distribution
-from vecpg.policy.images import least_image_weights
+from vecpg.policy.images import min_image_weights
 from vecpg.policy.memory import state_size
 from vecpg.policy.networks import (
     MLP,
@@ -235,8 +235,15 @@ def _made(role: str, given: Any) -> nn.Module:
 def copied(modules: dict[str, Any]) -> dict[str, Any]:
     """Copies of a user's modules, with the same ties between them. Functions stay as they are."""
     instances = {role: module for role, module in modules.items() if isinstance(module, nn.Module)}
+    # Torch cannot copy a tensor that was computed from weights, such as weight_norm leaves behind.
+    memo = {
+        id(value): value.detach().clone()
+        for module in nn.ModuleList(instances.values()).modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
     try:
-        return modules | deepcopy(instances)
+        return modules | deepcopy(instances, memo)
     except Exception as error:
         raise InputError(
             f"your {' or '.join(instances)} cannot be copied for a second policy ({error}). Pass a "
@@ -244,7 +251,7 @@ def copied(modules: dict[str, Any]) -> dict[str, Any]:
         ) from error
 
 
-def least_weights(
+def min_weights(
     codec: ObservationCodec, outputs: int, options: Mapping[str, Any], roles: Collection[str]
 ) -> int:
     """A lower bound on the weights of a model with a user's modules in these roles."""
@@ -266,4 +273,4 @@ def least_weights(
     }
     for role in networks.keys() - roles:
         weights += sum(map(math.prod, itertools.pairwise(networks[role])))
-    return weights + (0 if roles else sum(map(least_image_weights, codec.images)))
+    return weights + (0 if roles else sum(map(min_image_weights, codec.images)))

@@ -147,20 +147,30 @@ class ObservationNormaliser(Normaliser):
         super().__init__(size)
         self.register_buffer("origin", torch.zeros(size, dtype=torch.float64))
 
-    def guess_origin(self, features: NDArray[np.float32], wide: NDArray[np.bool_]) -> None:
+    def guess_origin(
+        self, features: NDArray[np.float32], high_precision: NDArray[np.bool_]
+    ) -> None:
         """From the first observations, so that not even the first rollout is rounded."""
         middle = np.median(np.nan_to_num(features, posinf=0, neginf=0).astype(float), 0)
-        self.origin.numpy()[:] = np.where(wide & (abs(middle) > _FAR), middle, 0)
+        self.origin.numpy()[:] = np.where(high_precision & (abs(middle) > _FAR), middle, 0)
 
-    def recentre(self, wide: NDArray[np.bool_]) -> None:
-        """Move the origin to the mean of each wide feature that is far from it."""
+    def recentre(self, high_precision: NDArray[np.bool_]) -> None:
+        """Move the origin to the mean of each high-precision feature that is far from it."""
         moments = self.moments.numpy()
-        is_far = wide & (moments[1] ** 2 > _FAR**2 * moments[2] + 1e-12)
+        is_far = high_precision & (moments[1] ** 2 > _FAR**2 * moments[2] + 1e-12)
         if np.count_nonzero(is_far):
             was_rounded = is_far & (moments[1] ** 2 > 1e12 * moments[2])
             self.origin.numpy()[is_far] += moments[1, is_far]
             moments[1, is_far] = self.numbers.numpy()[0, is_far] = 0
-            moments[0, was_rounded], moments[2, was_rounded] = 1e-6, 0  # as good as forgotten
+            # Statistics of rounded values are dropped. A count of 0 would mean "never normalised".
+            moments[0, was_rounded], moments[2, was_rounded] = 1e-30, 0
+
+    def drop_origin(self, features: NDArray[np.bool_]) -> None:
+        """Fold it into the mean, for features that are now stored as they are."""
+        shift = np.where(features, self.origin.numpy(), 0)
+        self.moments.numpy()[1] += shift
+        self.numbers.numpy()[0] += shift
+        self.origin.numpy()[features] = 0
 
 
 @contextmanager

@@ -30,7 +30,7 @@ class Sample(NamedTuple):
     log_probs: NDArray[np.float32]
     masks: NDArray[np.float32]
     states: tuple[NDArray[np.float32], NDArray[np.float32]]  # before this step, and after it
-    origin: Origin  # the policy's, for its wide features
+    origin: Origin  # the policy's, for its high-precision features
 
 
 class Policy(Model):
@@ -146,7 +146,7 @@ class Policy(Model):
         codec = self.observation_codec
         count = _batch_size(observation, parts[0])
         batch = [observation] if count is None else observation
-        origin = self.origin if codec.has_wide else None
+        origin = self.origin if codec.has_high_precision else None
         rows = codec.encode(batch, 1 if count is None else count, origin, steps_left, parts)
         require_state(state, len(rows), codec.state_size)
         if codec.state_size:

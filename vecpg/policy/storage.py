@@ -1,5 +1,6 @@
 """The policy file: a NumPy archive of plain arrays and one JSON text. It holds no pickle."""
 
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,11 @@ import torch
 
 from vecpg.config import POLICY_OPTIONS, checked, checked_options
 from vecpg.envs.actions import ActionCodec
-from vecpg.envs.observations import ObservationCodec
+from vecpg.envs.observations import ObservationCodec, observation_parts
 from vecpg.envs.spaces import Leaf, leaves
 from vecpg.errors import InputError
 from vecpg.files import Archive, damage_in, read_archive, require, write_archive
-from vecpg.policy.model import ROLES, Module, copied, least_weights
+from vecpg.policy.model import ROLES, Module, copied, min_weights
 from vecpg.policy.policy import Policy
 from vecpg.policy.probe import differing_module, stored_probe
 from vecpg.policy.stored_spaces import describe_space, difference, flat_size, read_space
@@ -42,13 +43,16 @@ def load(
 
     Files hold no code, so a policy with a user's own modules takes those again. It gets copies.
     """
-    file, modules = policy_file(path), {"encoder": encoder, "actor": actor, "critic": critic}
+    file = policy_file(path)
+    modules: dict[str, Any] = {"encoder": encoder, "actor": actor, "critic": critic}
     if not file.is_file():
         raise InputError(f"there is no policy at {file}; give the folder of a run or of one seed")
     archive = read_archive(file)
     blueprint = read_blueprint(archive, file)
     _require_modules(archive, [role for role in modules if modules[role] is not None], file)
-    policy = Policy(**blueprint | copied(modules))
+    with suppress(InputError):  # the policy then takes the module itself
+        modules = copied(modules)
+    policy = Policy(**blueprint | modules)
     _fill(policy, archive, file)
     policy.run_dir = Path(path) if Path(path).is_dir() else None
     return policy
@@ -82,17 +86,18 @@ def read_blueprint(archive: Archive, file: Path) -> dict[str, Any]:
             checked("max_episode_steps", settings["time_limit"])
 
         observations, actions = (read_space(description[name], arrays) for name in _SPACES)
-        for space in (observations, actions):
-            sizes = [flat_size(leaf.space) for leaf in leaves(space) if leaf.is_supported]
-            require(sum(sizes) <= numbers + _SPARE_NUMBERS, "the size of a space")
+        keys = options.get("actor_keys"), options.get("critic_keys")
+        parts = observation_parts(observations, *keys, settings["masked"])
+        for used in ([part.leaf for part in parts], _usable(actions)):
+            size = sum(flat_size(leaf.space) for leaf in used)
+            require(size <= numbers + _SPARE_NUMBERS, "the size of a space")
         action_codec = ActionCodec(actions)
         choices = len(action_codec.groups) * int(action_codec.groups.max(initial=0))
         require(choices <= 16 * (numbers + _SPARE_NUMBERS), "the size of a space")
-        keys = options.get("actor_keys"), options.get("critic_keys")
         codec = ObservationCodec(
             observations, None, *keys, action_codec.logits * settings["masked"]
         )
-        weights = least_weights(codec, action_codec.outputs, options, roles)
+        weights = min_weights(codec, action_codec.outputs, options, roles)
         require(weights <= numbers, "the size of its networks")
     return {"observation_space": observations, "action_space": actions, **settings}
 
@@ -110,8 +115,8 @@ def restore(policy: Policy, archive: Archive, file: Path, is_same_task: bool) ->
         observations = [[leaf for leaf in found if leaf.path in used] for found in observations]
     actions = leaves(blueprint["action_space"]), leaves(policy.action_space)
     faults = {
-        "observation": difference(observations[0], observations[1], with_bounds=is_same_task),
-        "action": difference(*actions, with_bounds=True),
+        "observation": difference(observations[0], observations[1], is_same_task, is_same_task),
+        "action": difference(*actions, True, is_same_task),
     }
     if blueprint["time_limit"] != policy.time_limit:
         limits = blueprint["time_limit"] or "none", policy.time_limit or "none"
@@ -124,6 +129,7 @@ def restore(policy: Policy, archive: Archive, file: Path, is_same_task: bool) ->
                 f"{file} does not fit this network: the {what} {fault}. Use the env that it had."
             )
     _fill(policy, archive, file)
+    policy.observation_normaliser.drop_origin(~policy.observation_codec.high_precision)
 
 
 def _usable(space: Any) -> list[Leaf]:
@@ -138,7 +144,7 @@ def _require_modules(archive: Archive, given: Any, file: Path) -> None:
             f"In Python, pass {missing[0]}= again."
         )
     if extra := [role for role in given if role not in needed]:
-        raise InputError(f"{file} was trained without an {extra[0]}= of your own; leave it out")
+        raise InputError(f"{file} was trained without your own {extra[0]}; leave it out")
 
 
 def _fill(policy: Policy, archive: Archive, file: Path) -> None:
@@ -154,8 +160,10 @@ def _fill(policy: Policy, archive: Archive, file: Path) -> None:
                 f"{here} here." + " Use the modules that it had." * bool(policy.own_modules)
             )
     with damage_in(file):
+        buffers = dict(policy.named_buffers(remove_duplicate=False))
         for name, array in arrays.items():
-            require(_is_sound(name, array), name)
+            is_users_buffer = name.startswith(_USERS_PREFIXES) and name in buffers
+            require(is_users_buffer or _is_sound(name, array), name)
         policy.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
         role = differing_module(policy, archive.arrays)
     if role:
@@ -166,7 +174,7 @@ def _fill(policy: Policy, archive: Archive, file: Path) -> None:
 
 
 def _is_sound(name: str, array: Any) -> bool:
-    if name.startswith(_USERS_PREFIXES):  # a buffer may hold infinities, as attention masks do
+    if name.startswith(_USERS_PREFIXES):
         return not np.isnan(array).any()
     if array.dtype.kind != "f" or np.isnan(array).any():
         return False

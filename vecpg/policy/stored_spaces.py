@@ -66,7 +66,9 @@ def flat_size(space: Any) -> int:
     return math.prod(space.shape or ())
 
 
-def difference(stored: list[Leaf], given: list[Leaf], with_bounds: bool) -> str | None:
+def difference(
+    stored: list[Leaf], given: list[Leaf], with_bounds: bool, with_float_dtypes: bool
+) -> str | None:
     """How two spaces' leaves differ. Without `with_bounds`, only an image's bounds matter."""
     names = [" ".join(leaf.name or "one part" for leaf in leaves) for leaves in (stored, given)]
     if [leaf.path for leaf in stored] != [leaf.path for leaf in given]:
@@ -77,18 +79,22 @@ def difference(stored: list[Leaf], given: list[Leaf], with_bounds: bool) -> str 
             is_same = isinstance(leaf.space, spaces.Box) and not image_axes(leaf.space)
             is_same = is_same and first.shape == leaf.space.shape
         else:
-            is_same = _are_equal(first, leaf.space)
+            is_same = _are_equal(first, leaf.space, with_float_dtypes)
         if not is_same:
             part = f"has as its part {leaf.name}" if leaf.path else "is"
             return f"{part} {first} there, and {leaf.space} here"
     return None
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def _are_equal(first: Any, second: Any, with_float_dtypes: bool) -> bool:
     """Exactly: gymnasium's own comparison takes bounds of 1e-9 and 5e-9 as equal."""
-    if not isinstance(first, spaces.Box):
+    if not (isinstance(first, spaces.Box) and isinstance(second, spaces.Box)):
         return bool(first == second)
-    is_alike = isinstance(second, spaces.Box) and first.dtype == second.dtype
-    return is_alike and all(
-        np.array_equal(getattr(first, end), getattr(second, end)) for end in ("low", "high")
-    )
+    dtypes = first.dtype, second.dtype
+    if dtypes[0] != dtypes[1] and (
+        with_float_dtypes or {np.dtype(d).kind for d in dtypes} != {"f"}
+    ):
+        return False
+    coarser = min(map(np.dtype, dtypes), key=lambda dtype: dtype.itemsize)
+    bounds = (np.array([box.low, box.high]).astype(coarser) for box in (first, second))
+    return bool(np.array_equal(*bounds))

@@ -40,8 +40,8 @@ class RolloutBuffer:
 
     Observations are rows of an `ObservationCodec`, not normalised, with one more step for what
     follows the rollout. Actions are the actor's raw samples. Rewards are the env's own. `finals`
-    holds the final observation of each row that was truncated and not terminated. Wide features,
-    such as those of float64, are distances from `origin`, which is 0 unless they lie far from it.
+    holds the final observation of each row that was truncated and not terminated. Features of
+    float64 and the like are distances from `origin`, which is 0 unless they lie far from it.
     """
 
     def __init__(
@@ -184,9 +184,13 @@ class RolloutBuffer:
             )
 
     def move_origin(self, origin: Origin) -> None:
-        """Measure the wide features from another origin, in the rows that are stored too."""
+        """Measure high-precision features from another origin, also in the stored rows."""
         codec = self.observation_codec
-        if codec.has_wide and origin.shape == self.origin.shape and (origin != self.origin).any():
+        if (
+            codec.has_high_precision
+            and origin.shape == self.origin.shape
+            and (origin != self.origin).any()
+        ):
             shift = self._like_rows(self.origin - origin)
             self.observations[..., : codec.features] += shift
             if self._owns_finals():

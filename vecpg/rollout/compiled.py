@@ -150,7 +150,7 @@ class CompiledEnvs:
             np.zeros(most_finals, np.int64),
             np.zeros((most_finals, codec.size), np.float32),
             zeros_apart(4, np.int64),
-            self._buffer.origin[part.columns if part.is_wide else slice(0)],
+            self._buffer.origin[part.columns if part.is_high_precision else slice(0)],
             np.array(part.check.limits or (), np.float64).ravel(),
             np.zeros(self._definition.observation_size, np.float32),
             int(limit),
@@ -171,6 +171,6 @@ def _play(program: Any, part: _Part, envs: slice, check: LeafCheck, restart: boo
             if part.world.status[HAS_MISFIT]:
                 check.one(part.world.misfit.reshape(check.leaf.space.shape))
         except Misfit as misfit:
-            raise misfit.blaming(env) from None
+            raise misfit.in_env(env) from None
         error.add_note("For the line, train with vectorization='sync', which runs plain Python.")
         raise env_failure(env, error) from error

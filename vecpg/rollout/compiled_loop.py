@@ -57,7 +57,7 @@ class World(NamedTuple):
     final_rows: Ints
     final_observations: Floats2D
     status: Ints
-    origin: Doubles  # empty where no feature is wide
+    origin: Doubles  # empty where no feature has high precision
     limits: Doubles  # the lowest and the highest observation if they are whole numbers, or empty
     misfit: Floats  # an observation outside those limits
     time_limit: int  # 0 for none

@@ -33,8 +33,7 @@ class DeviceCheck:
         if not isinstance(values, Tensor) or values.shape != self._shape:
             self._check.batch(to_host(observations), self._count)
             raise Misfit("observations that are tensors in part. They must all be tensors.")
-        is_discrete = self._check.needs_values_checked(self._check.leaf.space.dtype)
-        if not self._limits or (values.dtype == self._dtype and not is_discrete):
+        if not self._limits or (values.dtype == self._dtype and not self._check.is_discrete):
             return
         may_be_fractions = values.is_floating_point()
         values = values.to(self._at_fault.device, torch.float64)
@@ -54,5 +53,5 @@ class DeviceCheck:
         try:
             self._check.value(self._misfits[env].numpy(force=True))
         except Misfit as misfit:
-            return misfit.blaming(env)
+            return misfit.in_env(env)
         raise AssertionError("the host accepts what the device refused")

@@ -22,7 +22,7 @@ from vecpg.policy.networks import torch_threads
 from vecpg.rollout.buffer import Finals, flat
 from vecpg.rollout.device_buffer import DeviceBuffer
 from vecpg.rollout.device_checks import DeviceCheck
-from vecpg.rollout.sampler import Harvest
+from vecpg.rollout.sampler import Harvest, warn_of_early_truncation
 
 
 class DeviceSampler:
@@ -58,19 +58,20 @@ class DeviceSampler:
 
     def fill(self) -> Harvest:
         buffer = self._buffer
-        self._lacking, self._overran = buffer.zeros((2, buffer.num_envs), bool)
+        self._lacking, self._overran, self._cut_short = buffer.zeros((3, buffer.num_envs), bool)
         self._sums: dict[str, Tensor] = {}
         self._follow_origin()
         with torch.no_grad(), torch_threads(self._threads):
             for step in range(buffer.num_steps):
                 self._step(step)
             faults = self._faults()
-            firsts = [flags.byte().argmax().where(flags.any(), -1)[None] for flags, _ in faults]
+            searched = ~self._finished, self._cut_short, *(flags for flags, _ in faults)
+            firsts = [flags.byte().argmax().where(flags.any(), -1)[None] for flags in searched]
             numbers = torch.cat([self._episodes(), *firsts, *self._sums.values()]).tolist()
         return self._harvest(numbers, [error for _, error in faults])
 
     def _follow_origin(self) -> None:
-        if self._layout.has_wide:
+        if self._layout.has_high_precision:
             upload(torch.from_numpy(self._buffer.origin), self._codec.origin)
 
     def _step(self, step: int) -> None:
@@ -83,6 +84,7 @@ class DeviceSampler:
         buffer.valid[step], buffer.rewards[step] = valid, self._column(rewards).where(valid, 0)
         buffer.terminated[step], buffer.truncated[step] = terminated & valid, truncated & valid
         if layout.time_limit:
+            self._cut_short |= (truncated > terminated) & valid & (self._steps_left > 1)
             self._steps_left = (self._steps_left - valid.double()).masked_fill(
                 ended, layout.time_limit
             )
@@ -128,7 +130,7 @@ class DeviceSampler:
             try:
                 parts = masks if isinstance(masks, list | tuple) else [masks]
                 flags = [torch.as_tensor(own, device=row.device).flatten(1) for own in parts]
-                row[:, layout.mask] = torch.cat(flags, 1)
+                row[:, layout.mask] = torch.cat(flags, 1).view(len(row), layout.mask_size) != 0
             except (RuntimeError, TypeError, IndexError) as error:
                 raise EnvError(f"the env's masks do not fit {space}: {error}") from error
 
@@ -138,7 +140,7 @@ class DeviceSampler:
             for check in self._checks:
                 check.look_at(seen, counted)
         except Misfit as misfit:
-            raise misfit.blaming_from(0) from None
+            raise misfit.in_batch_from(0) from None
         self._codec.write(seen, rows)
 
     def _keep_finals(self, step: int, given: Any, state: Tensor | None) -> None:
@@ -160,7 +162,7 @@ class DeviceSampler:
         return None
 
     def _add_figures(self, infos: Any, ended: Tensor) -> None:
-        for name, value, _ in figures(infos) if isinstance(infos, Mapping) else ():
+        for name, value, is_given in figures(infos) if isinstance(infos, Mapping) else ():
             if isinstance(value, Real):  # filled there, as an upload would wait for the device
                 value = torch.full((), float(value), device=ended.device)
             elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -168,6 +170,8 @@ class DeviceSampler:
             if isinstance(value, Tensor) and value.shape in ((), ended.shape):
                 value = value.to(ended.device)
                 counted = ended & value.isfinite()
+                if is_given is not None:
+                    counted = counted & self._column(is_given).bool()
                 own = torch.stack([value.double().where(counted, 0).sum(), counted.sum()])
                 self._sums[name] = own + self._sums.get(name, 0)
 
@@ -186,10 +190,7 @@ class DeviceSampler:
         return torch.cat([counts.sum((1, 2)), (sums - self._running).sum(1)])
 
     def _faults(self) -> list[tuple[Tensor, Any]]:
-        """For each kind of fault, the envs at fault and the error. The last two concern finals.
-
-        The first is no fault: it finds an env whose whole episode goes on.
-        """
+        """For each kind of fault, the envs at fault and the error. The last two concern finals."""
         buffer, layout = self._buffer, self._layout
         finals = buffer.observations[1:] if self._envs.mode == "next-step" else self._finals
         timed_out = buffer.truncated > buffer.terminated
@@ -201,10 +202,9 @@ class DeviceSampler:
             buffer.finals = Finals(None, flat(finals))
         undrawn = (buffer.log_probs.isnan() & buffer.valid).any(0)
         return [
-            (~self._finished, lambda env: env),
             *(check.fault() for check in self._checks if check.has_checked_values),
             (
-                bad(buffer.observations[:-1], buffer.valid),
+                bad(buffer.observations, torch.cat([buffer.valid, ~self._resetting[None]])),
                 partial(not_finite, what="an observation"),
             ),
             (~buffer.rewards.isfinite().all(0), partial(not_finite, what="a reward")),
@@ -218,8 +218,10 @@ class DeviceSampler:
         ]
 
     def _harvest(self, numbers: list[float], errors: list[Any]) -> Harvest:
-        totals, firsts, sums = np.split(numbers, [5, 5 + len(errors)])
-        unfinished, *found = [
+        totals, (unfinished, cut_short), firsts, sums = np.split(numbers, [5, 7, 7 + len(errors)])
+        if cut_short >= 0:
+            warn_of_early_truncation(self._layout.time_limit or 0)
+        found = [
             error(int(env)) if env >= 0 else None for error, env in zip(errors, firsts, strict=True)
         ]
         self._buffer.fault = found[-2] or found[-1]
@@ -230,4 +232,4 @@ class DeviceSampler:
         tally = Tally()
         for name, (total, count) in zip(self._sums, sums.reshape(-1, 2).tolist(), strict=True):
             tally.add(name, total, count)
-        return Harvest(None, tally, totals, unfinished)
+        return Harvest(None, tally, totals, int(unfinished) if unfinished >= 0 else None)

@@ -86,18 +86,14 @@ class StepSampler:
             if codec.mask_size:
                 rows[:, codec.mask] = buffer.action_codec.flat_masks(masks, len(rows))
         except Misfit as misfit:
-            raise misfit.blaming_from(self._columns.start) from None
+            raise misfit.in_batch_from(self._columns.start) from None
 
     def _count_down(self, valid: Any, endings: Endings | None) -> Any:
         self._steps_left -= 1 if valid is None else valid
         limit = self._buffer.observation_codec.time_limit or 0
         if endings:
             if self._steps_left[endings.truncated > endings.terminated].any():
-                warnings.warn(
-                    f"an episode was truncated before the time limit of {limit} steps, so the time "
-                    "left that the policy observes is wrong. Apply TimeLimit as the last wrapper.",
-                    stacklevel=1,
-                )
+                warn_of_early_truncation(limit)
             self._steps_left[endings.terminated | endings.truncated] = limit
         if not self._steps_left.all():
             raise overran(self._columns.start + int(self._steps_left.argmin()), limit)
@@ -115,13 +111,21 @@ class StepSampler:
                 codec.write(list(given.values()), rows, buffer.origin)
                 codec.check_unused(list(given.values()), len(envs))
             except Misfit as misfit:
-                raise misfit.blaming(columns.start + int(envs[misfit.env or 0])) from None
+                raise misfit.in_env(columns.start + int(envs[misfit.env or 0])) from None
             # A final observation is valued with the memory of the episode that it ends.
             rows[:, codec.state] = following[envs, codec.state]
             finals.append(Finals(step * buffer.num_envs + columns.start + envs, rows))
         if codec.state_size:
             following[endings.terminated | endings.truncated, codec.state] = 0
         return finals
+
+
+def warn_of_early_truncation(limit: int) -> None:
+    warnings.warn(
+        f"an episode was truncated before the time limit of {limit} steps, so the time left that "
+        "the policy observes is wrong. Apply TimeLimit as the last wrapper.",
+        stacklevel=1,
+    )
 
 
 def explain_bad_action(buffer: RolloutBuffer, step: int, columns: slice) -> NoReturn:

@@ -68,7 +68,7 @@ class Host:
         return self._shared_state.checksums
 
     def shared_change(self) -> str | None:
-        return self._shared_state and self._shared_state.changed()
+        return self._shared_state.changed() if self._shared_state else None
 
     def on_envs(self, method: str, *arguments: Any) -> Any:
         return getattr(self.envs, method)(*arguments)

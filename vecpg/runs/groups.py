@@ -33,7 +33,7 @@ class Run(NamedTuple):
     options: dict[str, Any]
     summary: dict[str, Any]  # empty while the run is going on
     given: Path  # the folder that it was found in
-    code: tuple[str, ...]  # the roles of the user's modules, and any extra loss
+    code: tuple[str, ...]  # what the user's own code supplied or did
 
     @property
     def is_fully_named(self) -> bool:
@@ -60,8 +60,13 @@ def _users_code(folder: Path) -> tuple[str, ...]:
     for file in (folder / CHECKPOINT_FILE, folder / POLICY_FILE):
         with suppress(InputError), damage_in(file):  # a plot needs neither file
             description = read_archive(file, with_arrays=False).description
-            has_loss = description.get("learner", {}).get("extra_loss")
-            return (*map(str, description["own_modules"]), *["extra_loss"] * bool(has_loss))
+            env = description.get("env", {})
+            others = {
+                "extra_loss": description.get("learner", {}).get("extra_loss"),
+                "eval_env": env.get("eval_env"),
+                "changes to the envs": env.get("attributes") or env.get("calls"),
+            }
+            return (*map(str, description["own_modules"]), *filter(others.get, others))
     return ()
 
 

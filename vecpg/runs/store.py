@@ -18,7 +18,7 @@ from vecpg.files import (
 from vecpg.learning.learner import Learner
 from vecpg.policy.policy import Policy
 from vecpg.policy.storage import packed
-from vecpg.runs.config_file import storable
+from vecpg.runs.config_file import read_options, storable
 from vecpg.runs.folder import (
     BEST_POLICY_FILE,
     CHECKPOINT_FILE,
@@ -78,12 +78,15 @@ class Store:
         return checkpoint
 
     def begin(self, logged_steps: int) -> None:
-        self.write_config()
+        self.folder.write_config(self.config.in_effect())
         self.folder.cut_log(self._log_size)
         self._logged_steps = logged_steps
 
-    def write_config(self) -> None:
-        self.folder.write_config(self.config.in_effect())
+    def write_evaluation_options(self) -> None:
+        """For a run that was only evaluated again. Its other options stay those it trained with."""
+        options = self.config.in_effect()
+        changed = {name: options[name] for name in options if name.startswith("eval_")}
+        self.folder.write_config(read_options(self.folder.path) | changed)
 
     def reopen(self) -> None:
         self.folder.lock()
@@ -105,9 +108,7 @@ class Store:
             )
             write_archive(self.folder.path / BEST_POLICY_FILE, best)
 
-    def write_checkpoint(
-        self, learner: Learner, state: dict[str, Any], env: Archive, is_done: bool
-    ) -> None:
+    def write_checkpoint(self, learner: Learner, state: dict[str, Any], env: Archive) -> None:
         self.folder.sync_log()
         if self._board:
             self._board.flush()
@@ -117,7 +118,6 @@ class Store:
         checkpoint = Archive(policy.description | extra, policy.arrays | own.arrays | env.arrays)
         write_archive(self.folder.path / CHECKPOINT_FILE, checkpoint)
         self._saved_steps = steps
-        self._policy_steps = 0 if is_done else self._policy_steps
         self.write_policy(policy, steps)
 
     def write_policy(self, policy: Archive, steps: int) -> None:

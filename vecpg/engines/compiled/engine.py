@@ -56,13 +56,13 @@ class CompiledEngine:
         finally:
             self._is_holding = was_holding
             if not was_holding:
-                self._actor.lend()
-                self._critic.lend()
+                self._actor.make_contiguous()
+                self._critic.make_contiguous()
 
     def _refresh(self) -> None:
         self._actor.adopt()
         if not self._is_holding:
-            self._actor.lend()
+            self._actor.make_contiguous()
 
     def values(self, observations: Floats2D, rows: Rows, result: Floats) -> None:
         critic = self._critic
@@ -147,13 +147,13 @@ class _Trainee:
         self._gradient_views = parameter_views(network, module.sizes, self.gradient)
         self._addresses = [view.ctypes.data for view in self._views]
         # For the matrices that are stored transposed or padded: a copy in torch's usual layout.
-        self._usual = {
+        self._contiguous = {
             index: view.copy()
             for index, view in enumerate(self._views)
             if not view.flags.c_contiguous
         }
         self.adopt()
-        self.lend()
+        self.make_contiguous()
 
     def moment_views(self) -> Iterator[tuple[Any, ...]]:
         views = (parameter_views(self._network, self._sizes, flat) for flat in self._adam[:2])
@@ -171,12 +171,12 @@ class _Trainee:
                 parameter.data = torch.from_numpy(self._views[index])
                 parameter.grad = torch.from_numpy(self._gradient_views[index])
 
-    def lend(self) -> None:
+    def make_contiguous(self) -> None:
         """Make every parameter contiguous until the next `adopt`, as much of torch expects."""
-        for index, usual in self._usual.items():
+        for index, copy in self._contiguous.items():
             if (parameter := self._parameters[index]).data_ptr() == self._addresses[index]:
-                usual[...] = self._views[index]
-                parameter.data = torch.from_numpy(usual)
+                copy[...] = self._views[index]
+                parameter.data = torch.from_numpy(copy)
 
     def follow_freezing(self) -> None:
         are_trained = [parameter.requires_grad for parameter in self._parameters]
