@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from helpers import python, train, trained, trainer, weights
 from toy_envs import Endless
 
 import vecpg
+from vecpg import forking
 from vecpg.envs.global_generators import GlobalStreams
-from vecpg.rollout import forking
 from vecpg.runs.folder import read_summary
 
 SHORT = {"num_envs": 4, "num_steps": 8, "total_timesteps": 96, "hidden_sizes": [8]}
@@ -24,7 +25,8 @@ DRAWS = {
     "numpy": lambda env: np.random.normal(),
     "python": lambda env: random.gauss(),
     "torch": lambda env: torch.randn(()).item(),
-    "space": lambda env: float(env.action_space.sample()),
+    "action space": lambda env: float(env.action_space.sample()),
+    "observation space": lambda env: env.observation_space.sample()[0],
 }
 
 
@@ -87,8 +89,10 @@ def streams_in(run):
 @pytest.mark.parametrize("obstacle", [None, "CUDA is in use"])
 @pytest.mark.parametrize("path", [{"num_workers": 2}, {"vectorization": "async"}], ids=str)
 def test_processes_have_distinct_streams(path, obstacle, monkeypatch):
-    monkeypatch.setattr(forking, "fork_obstacle", lambda: obstacle)
-    draws = [DRAWS["numpy"], DRAWS["python"], DRAWS["torch"], lambda env: SHARED.random()]
+    monkeypatch.setattr(forking, "fork_obstacle", lambda **_: obstacle)
+    starts = Box(0, 1, (), seed=0)
+    draws = [DRAWS["numpy"], DRAWS["python"], DRAWS["torch"], lambda env: float(starts.sample())]
+    draws.append(lambda env: SHARED.random())
     for draw in draws[-1:] if obstacle else draws:
         assert streams_in(trainer(partial(Noisy, draw, seeds=True), **SHORT | path)) == 4
 
@@ -132,9 +136,10 @@ def test_runs_in_threads_give_each_seeds_usual_weights(env, options):
     def result(seed):
         return weights(train(env, seed=seed, cores=1, **SHORT | options)).tobytes()
 
-    alone = list(map(result, range(4)))
+    alone, callers_state = list(map(result, range(4))), random.getstate()
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(result, [0, 1, 2, 3] * 3)) == alone * 3
+    assert random.getstate() == callers_state
 
 
 def test_a_seed_does_not_see_what_an_earlier_one_drew_from_a_shared_generator():

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+from contextlib import closing
 from functools import partial
 
 import gymnasium as gym
@@ -104,6 +105,17 @@ def test_the_score_that_the_env_records_is_what_is_judged(path, capsys):
     assert report.evaluation == run.evaluation == run.summary["best_eval_return"] == 60
     assert run.evaluation.lengths.tolist() == [6] * 3
     assert "score 60" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+def test_the_recorded_score_in_the_users_own_vector_env(kind):
+    with closing(
+        kind([lambda: EndAtEachLife(gym.wrappers.RecordEpisodeStatistics(Game()))] * 2)
+    ) as envs:
+        for _ in range(2):
+            run = trained(envs, num_steps=8, total_timesteps=9, eval_episodes=3)
+            assert (run.report.episodic_return, run.evaluation) == (30, 60)
+        assert vecpg.evaluate(run.policy, envs, 2) == 60
 
 
 def test_a_wrapper_that_really_ends_a_recorded_game_ends_its_evaluation():

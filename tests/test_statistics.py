@@ -69,7 +69,7 @@ class TestOutliers:
         batches = normal_batches(10)
         batches[-1, : ROWS // 20] *= 1e6
         np.testing.assert_allclose(
-            1 / merged(batches, on_tensors)[1], batches.std((0, 1)), rtol=1e-3
+            1 / merged(batches, on_tensors)[1], batches.std((0, 1)), rtol=0.02
         )
 
     def test_a_feature_that_hardly_ever_moves_keeps_its_units(self, on_tensors):

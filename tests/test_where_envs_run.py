@@ -1,26 +1,29 @@
 """Under defaults, a run trains on the env that a plain loop in the caller's process would see."""
 
+import atexit
 import dataclasses
+import enum
 import itertools
 import os
 import socket
+import sys
 import threading
-from functools import partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
+from types import MappingProxyType
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.envs.classic_control import AcrobotEnv
+from gymnasium.envs.classic_control import AcrobotEnv, utils
 from gymnasium.spaces import Box, Discrete
 from helpers import python, train, trained, trainer
 from numba.extending import register_jitable
 from toy_envs import Endless
 
 import vecpg
-from vecpg import sampling
-from vecpg.rollout import forking
+from vecpg import forking, sampling
 from vecpg.runs.folder import read_metrics, read_summary
 
 SHORT = {"num_envs": 4, "num_steps": 8, "total_timesteps": 96, "cores": 2}
@@ -99,9 +102,18 @@ class TestSettingsThatTheCallerChanged:
         assert line["charts/episodic_return"] == read_summary(run_dir)["eval_return"] == 11_113
         assert line["infos/is_away"] == (path.get("vectorization") != "sync")
 
+    @pytest.mark.parametrize("path", PATHS[2:], ids=str)
+    def test_processes_that_were_asked_for_beside_a_thread(self, path):
+        timer = threading.Timer(999, print)
+        timer.start()
+        try:
+            assert trained(self.env, eval_episodes=4, **SHORT | path).evaluation == 11_113
+        finally:
+            timer.cancel()
+
     @pytest.mark.parametrize("obstacle", [None, "CUDA is in use"])
     def test_seeds_and_sweeps(self, obstacle, monkeypatch):
-        monkeypatch.setattr(forking, "fork_obstacle", lambda: obstacle)
+        monkeypatch.setattr(forking, "fork_obstacle", lambda **_: obstacle)
         train(self.env, num_seeds=2, eval_episodes=1, run_dir="run", **SHORT)
         assert read_summary(Path("run"))["eval_returns"] == [11_113] * 2
         assert read_summary(Path("run/seed-1"))["eval_infos"]["is_away"] == (not obstacle)
@@ -158,7 +170,7 @@ def test_a_twin_that_was_asked_for_stops_at_a_change_in_place(monkeypatch):
 
 
 def test_new_interpreters_take_an_installed_env_only_if_it_is_unchanged(monkeypatch):
-    monkeypatch.setattr(forking, "fork_obstacle", lambda: "CUDA is in use")
+    monkeypatch.setattr(forking, "fork_obstacle", lambda **_: "CUDA is in use")
     options = {"wrappers": ["OrderEnforcing"], **SHORT}
     with trainer("Acrobot-v1", **options) as run:
         assert run.config.num_workers == 2
@@ -189,8 +201,9 @@ def test_a_helper_that_numba_compiled_earlier_is_not_used_stale():
         trainer(env, **SHORT)
 
 
-@pytest.mark.parametrize("first_write", [1, 30])
-def test_envs_that_write_to_shared_state_come_back_to_this_process(first_write, capsys):
+# With a late write, three rollouts of 8 steps stand, and new envs then take the other 136 steps.
+@pytest.mark.parametrize(("first_write", "writes"), [(1, 4 * 160), (30, 4 * (136 - 29))])
+def test_envs_that_write_to_shared_state_come_back_to_this_process(first_write, writes, capsys):
     seen = []
 
     class Noting(OneStep):
@@ -203,7 +216,7 @@ def test_envs_that_write_to_shared_state_come_back_to_this_process(first_write, 
 
     line = last_line(Noting, total_timesteps=640, quiet=False)
     assert (line["steps"], line["infos/is_away"]) == (640, 0)
-    assert len(seen) == 640 if first_write == 1 else seen
+    assert len(seen) == writes
     assert "as they all write to seen" in capsys.readouterr().out
 
 
@@ -241,6 +254,67 @@ def test_envs_that_share_a_connection_stay():
     with sender, receiver:
         env = partial(OneStep, lambda: sender.send(b"\5") and receiver.recv(1)[0])
         assert return_and_place(env) == (5, "here")
+
+
+@pytest.mark.parametrize("remember", [cache, lru_cache(9)])
+def test_what_a_cached_function_holds_is_shared_too(remember):
+    counter = remember(lambda: itertools.count(1))
+    assert return_and_place(partial(OneStep, lambda: next(counter()) > 32)) == (1, "here")
+    sender, receiver = socket.socketpair()
+    with sender, receiver:
+        connect = remember(lambda address: socket.socket(fileno=os.dup(address)))
+        with connect(address := sender.fileno()):
+            assert return_and_place(partial(OneStep, lambda: connect(address).send(b"1"))) == (
+                1,
+                "here",
+            )
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+
+def test_ordinary_globals_keep_all_cores():
+    settings, table, log = Settings(pay=2), MappingProxyType({"pay": 3}), sys.__stderr__
+    lights, square = enum.Flag("Lights", "RED GREEN"), cache(lambda number: number**2)
+
+    def pay():
+        log.flush()
+        return settings.pay + table["pay"] + (lights.RED | lights.GREEN).value + square(2)
+
+    assert return_and_place(partial(OneStep, pay)) == (12, "workers")
+
+
+def test_a_loop_that_changes_another_module_of_the_envs_package_is_followed(monkeypatch):
+    run, starts = trainer("CartPole-v1", max_episode_steps=4, **SHORT), []
+    for _ in run:
+        starts.append(run.buffer.observations[4].max())
+        monkeypatch.setattr(utils, "maybe_parse_reset_bounds", lambda *_: (0.1, 0.1))
+    assert starts[0] < 0.05 and starts[1:] == [np.float32(0.1)] * 2
+
+
+@pytest.mark.parametrize("path", [{"num_workers": 2}, {"vectorization": "async"}], ids=str)
+def test_a_fork_can_use_torchs_threads(path):
+    script = f"""
+import torch, toy_envs, vecpg
+torch.set_num_threads(2)
+def make():
+    torch.set_num_threads(2)
+    return toy_envs.probe(reward=torch.ones(10**6).exp().log().mean())
+make()
+print(vecpg.Trainer(make, num_envs=2, quiet=True, **{path}).envs.get_attr("reward")[1].round())
+"""
+    assert python("-c", script).stdout == "tensor(1.)\n"
+
+
+def test_exit_handlers_run_in_the_process_that_registered_them():
+    class Leaving(OneStep):
+        def reset(self, **kwargs):
+            atexit.register(Path(f"left-{os.getpid()}").touch)
+            return super().reset(**kwargs)
+
+    assert return_and_place(Leaving) == (1, "workers")
+    assert len(list(Path().glob("left-*"))) == 2
 
 
 def test_a_command_uses_all_cores_also_for_envs_with_threads():

@@ -10,9 +10,9 @@ from helpers import ENVIRONMENT, python, trained, trainer, weights
 from toy_envs import probe
 
 import vecpg
-from vecpg.rollout import forking
+from vecpg import forking
 
-NO_FORK = "import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()"
+NO_FORK = "import torch; torch.cuda.is_initialized = lambda: True"
 OWN_ENV = """
 import gymnasium as gym, numpy as np, vecpg
 
@@ -71,7 +71,7 @@ def test_call_and_set_attr_reach_the_envs_in_the_workers():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_new_interpreters_load_no_torch_and_map_nothing_from_dev_shm(monkeypatch):
-    monkeypatch.setattr(forking, "fork_obstacle", lambda: "CUDA is in use")
+    monkeypatch.setattr(forking, "fork_obstacle", lambda **_: "CUDA is in use")
     with trainer(probe, num_workers=1) as run:
         run.collector.collect()
         maps = Path(f"/proc/{run.envs.call('process_id')[0]}/maps").read_text()

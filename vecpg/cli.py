@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import vecpg
+from vecpg import forking
 from vecpg.config import NOT_FLAGS, OPTIONS, checked_options, flag, suggestion
 from vecpg.defaults import ALGORITHM_DEFAULTS, resolve
 from vecpg.errors import InputError, Terminated, VecpgError, stop
 from vecpg.layers import layered
 from vecpg.machine import GC_THRESHOLD
 from vecpg.option_kinds import SWITCH, literal
-from vecpg.rollout import forking
 from vecpg.runs.folder import seed_folders, stored_policy
 
 # What `vecpg eval` can change, with its other spelling and its help.

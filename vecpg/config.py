@@ -223,6 +223,12 @@ class Config:
     eval_max_episode_steps: int | None = _option(
         "evaluation", None, _STEPS, "the time limit in evaluation (default: as in training)")
 
+    @property
+    def has_process_per_env(self) -> bool:
+        """By the user's choice, as some simulators need."""
+        has_own_worker = self.num_workers == self.num_envs and not self.auto_sampling
+        return has_own_worker or self.vectorization == "async"
+
     def in_effect(self) -> dict[str, Any]:
         """The options that reproduce this run."""
         unused = NOT_STORED | ({"num_steps"} if self.whole_episodes else set())

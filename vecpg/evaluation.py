@@ -15,9 +15,9 @@ from vecpg.envs.foreign import OlderApi, is_batched
 from vecpg.envs.global_generators import GlobalStreams
 from vecpg.envs.group import EnvGroup
 from vecpg.envs.infos import Tally
-from vecpg.envs.interface import OUTSIDE_EPISODES, Description, Envs, env_seed
-from vecpg.envs.recorded_score import bypass_reward_normalisers, with_recorded_score
+from vecpg.envs.interface import SEED_OFFSET_BETWEEN, Description, Envs, env_seed
 from vecpg.envs.source import EnvSource, require_reachable
+from vecpg.envs.true_score import use_true_score
 from vecpg.envs.vector import build_native
 from vecpg.errors import InputError, blocked, not_finite
 from vecpg.policy.networks import torch_threads
@@ -110,13 +110,13 @@ def opened(
     reads_masks = bool(policy.observation_codec.mask_size)
     if is_batched(env):
         with (
-            bypass_reward_normalisers(env),
             closing(adapt(env, autoreset, None, timeout_key, reads_masks)) as adapter,
+            use_true_score(env),
         ):
             yield adapter
     elif not isinstance(env, EnvSource):
-        with bypass_reward_normalisers(env):
-            yield EnvGroup([with_recorded_score(OlderApi(env, timeout_key))], reads_masks)
+        with use_true_score(single := OlderApi(env, timeout_key)):
+            yield EnvGroup([single], reads_masks)
     elif native or env.prefers_native:
         with closing(build_native(env, count, autoreset)) as adapter:
             yield adapter
@@ -152,7 +152,7 @@ def play(
     player, rounds = _Player(policy, envs, limit or STEP_CAP), []
     player.rng = np.random.default_rng([seed, 3]) if sample else None
     first_seed = env_seed(seed, evaluation=True)
-    with torch_threads(1), GlobalStreams(first_seed + OUTSIDE_EPISODES).installed():
+    with torch_threads(1), GlobalStreams(first_seed + SEED_OFFSET_BETWEEN).in_effect():
         for done in range(0, episodes, envs.num_envs):
             rounds.append(player.round(episodes - done, first_seed + done))
     returns, lengths, stopped = (

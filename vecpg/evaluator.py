@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+from vecpg.envs.asynchronous import FORKS
 from vecpg.envs.autoreset import stated_mode
 from vecpg.envs.interface import Envs
-from vecpg.envs.recorded_score import bypass_reward_normalisers
 from vecpg.envs.source import ONE_PER_PROCESS, EnvSource, require_reachable
+from vecpg.envs.true_score import use_true_score
 from vecpg.errors import EnvError, InputError
 from vecpg.evaluation import Evaluation, envs_at_once, is_made, opened, play, require_fit
 from vecpg.preparation import Setup
 from vecpg.rollout.placement import named_workers, place
+from vecpg.rollout.pool import WorkerPool
 
 # The best policy is picked on other episodes than those that the run finally reports.
 _PERIODIC_SEEDS = 1 << 32
@@ -48,19 +50,20 @@ class Evaluator:
         training, source = self._setup.envs, self._source
         self.close()
         if source is training.source:
-            with bypass_reward_normalisers(source):
+            with use_true_score(source):
                 return self._play(training.current, self._seed)
-        workers, were_copies = training.choices["num_workers"], training.are_copies
+        workers, was_auto = training.choices["num_workers"], training.are_in_auto_workers
         training.close()
-        envs: Any
-        if not workers or self._is_separate or source.prefers_native or self._count == 1:
-            envs = self._opened(self._count)
-        elif were_copies:
-            envs = closing(place(source, self._count, min(workers, self._count), False).envs)
-        else:
-            envs = closing(self._in_workers(self._count))
-        with envs as open_envs:
-            return self._play(open_envs, self._seed)
+        with ExitStack() as stack:
+            with self._explaining_failure(training_is_open=False):
+                if not workers or self._is_separate or source.prefers_native or self._count == 1:
+                    envs = stack.enter_context(self._opened(self._count))
+                elif was_auto:
+                    placed = place(source, self._count, min(workers, self._count), False)
+                    envs = stack.enter_context(closing(placed.envs))
+                else:
+                    envs = stack.enter_context(closing(self._in_workers(self._count)))
+            return self._play(envs, self._seed)
 
     def close(self) -> None:
         self._envs = None
@@ -71,18 +74,34 @@ class Evaluator:
         config = self._config
         is_from_function = not (is_made(self._source) or config.env_id)
         differs = self._is_separate or config.eval_env_kwargs or config.eval_wrappers is not None
-        with ExitStack() as stack:
-            try:
-                if config.eval_every and not self._setup.team.rank:
-                    envs = self._kept_open()
-                elif differs or (config.eval_max_episode_steps and is_from_function):
-                    envs = stack.enter_context(self._opened(1))
-                else:
-                    return
-            except EnvError as error:
-                hint = f"\n\n{ONE_PER_PROCESS}" * (ONE_PER_PROCESS not in str(error))
-                raise EnvError(f"for evaluation, {error}{hint}") from error.__cause__
+        differs = differs or bool(config.eval_max_episode_steps and is_from_function)
+        with ExitStack() as stack, self._explaining_failure(training_is_open=True):
+            if config.eval_every and not self._setup.team.rank:
+                envs = self._kept_open()
+            elif differs and not self._reuses_listed_functions:
+                envs = stack.enter_context(self._opened(1))
+            else:
+                return
             require_fit(self._setup.policy, envs.description, config.eval_max_episode_steps)
+
+    @property
+    def _reuses_listed_functions(self) -> bool:
+        """Each may hold a port or a file, which its env in training then has already."""
+        return not self._is_separate and bool(getattr(self._source, "size", None))
+
+    @contextmanager
+    def _explaining_failure(self, training_is_open: bool) -> Iterator[None]:
+        """Training's envs could be made, so a second instance is the likely trouble."""
+        try:
+            yield
+        except EnvError as error:
+            hint = ONE_PER_PROCESS
+            if training_is_open and self._reuses_listed_functions:
+                hint = (
+                    "If each env holds a port or a file, pass others for evaluation as eval_env=."
+                )
+            cause = str(error).removesuffix(f"\n\n{ONE_PER_PROCESS}")
+            raise EnvError(f"for evaluation, {cause}\n\n{hint}") from error.__cause__
 
     def _check_made(self, is_in_training: bool) -> None:
         for name in ("eval_env_kwargs", "eval_wrappers"):
@@ -121,15 +140,12 @@ class Evaluator:
 
     @property
     def _is_one_per_process(self) -> bool:
-        """Whether the user gave each env in training a process, as some simulators need."""
-        config = self._config
-        has_own_worker = not config.auto_sampling and config.num_workers == config.num_envs
-        return has_own_worker or (
-            config.vectorization == "async" and not is_made(self._setup.envs.source)
-        )
+        return self._config.has_process_per_env and not is_made(self._setup.envs.source)
 
     def _in_workers(self, count: int) -> Any:
         workers = count if self._is_one_per_process else min(self._config.num_workers or 1, count)
+        if self._config.vectorization == "async" and FORKS:  # as training's processes were
+            return WorkerPool(self._source, count, workers, fork=True)
         return named_workers(self._source, count, workers)
 
     def _play(self, envs: Any, seed: int) -> Evaluation:

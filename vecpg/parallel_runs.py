@@ -8,11 +8,11 @@ from typing import Any
 
 import cloudpickle
 
+from vecpg import forking
 from vecpg.envs.shared_state import SharedState
 from vecpg.envs.source import EnvSource
 from vecpg.errors import InputError, VecpgError
-from vecpg.rollout import forking
-from vecpg.rollout.processes import LastResult, Processes, require_portable
+from vecpg.rollout.processes import Processes, ResultBeforeRestart, require_portable
 
 # A function, which is called with the env, the user's code and then the other entries.
 Task = tuple[Any, ...]
@@ -27,8 +27,8 @@ class ParallelRuns:
         obstacle = forking.fork_obstacle() or _gpu_obstacle()
         obstacle = obstacle or (state.uncopyable and f"{state.uncopyable} cannot be copied")
         self._processes = None if obstacle else Processes(processes, self._runner, fork=True)
-        if obstacle and (forking.is_command or not state.has_user_code):
-            self._processes = self._new_interpreters(processes, state)
+        if obstacle:
+            self._processes = self._new_interpreters(processes)
         if self._processes is None:
             self.reason = f"as {obstacle}"
 
@@ -51,7 +51,10 @@ class ParallelRuns:
         if self._processes is not None:
             self._processes.close()
 
-    def _new_interpreters(self, count: int, state: SharedState) -> Processes | None:
+    def _new_interpreters(self, count: int) -> Processes | None:
+        state = self._runner.snapshot(whole_packages=True)
+        if state.has_user_code and not forking.is_command:
+            return None
         with suppress(VecpgError):
             require_portable(self._runner, "")
             processes = Processes(count, self._runner, fork=False)
@@ -73,14 +76,16 @@ class _Runner:
 
     def __call__(self, function: Callable[..., Any] | None, *arguments: Any) -> Any:
         """In a worker. Without a function, the checksums of the shared state."""
-        state = self.snapshot()
         if function is None:
-            return state.checksums
+            return self.snapshot(whole_packages=True).checksums
+        state = self.snapshot()
         result = self.run(function, *arguments)
-        return LastResult(result) if state.changed() else result  # the next run must not see that
+        return (
+            ResultBeforeRestart(result) if state.changed() else result
+        )  # the next run must not see that
 
-    def snapshot(self) -> SharedState:
-        return self._source.shared_state(**self._code)
+    def snapshot(self, whole_packages: bool = False) -> SharedState:
+        return self._source.shared_state((), whole_packages, **self._code)
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(self._env, with_fresh_modules(self._code), *arguments)

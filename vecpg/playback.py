@@ -41,7 +41,7 @@ def play_back(folder: Path, given: dict[str, Any], playback: Playback) -> str:
             seed=seed,
             sample=playback.sample,
             max_episode_steps=source.max_episode_steps,
-            num_envs=run.num_envs,
+            num_envs=1 if run.has_process_per_env else run.num_envs,
             native=native,
             autoreset=run.autoreset if native else None,
         )

@@ -19,7 +19,13 @@ from vecpg.envs.checks import Misfit
 from vecpg.envs.foreign import base_of, is_batched
 from vecpg.envs.global_generators import GlobalStreams
 from vecpg.envs.infos import MASK_KEY
-from vecpg.envs.interface import MAKING, OUTSIDE_EPISODES, Description, Start, env_seed
+from vecpg.envs.interface import (
+    SEED_OFFSET_BETWEEN,
+    SEED_OFFSET_MAKING,
+    Description,
+    Start,
+    env_seed,
+)
 from vecpg.envs.observations import ObservationCodec
 from vecpg.envs.source import EnvSource
 from vecpg.errors import InputError
@@ -76,9 +82,9 @@ class Setup:
             require_room(config.num_steps, config.num_envs, 2)
         self._is_resumed = self._has_checkpoint(config)
         self._first_seed = env_seed(config.seed, self.team.rank * config.num_envs)
-        self.streams = GlobalStreams(MAKING + self._first_seed - 1)
+        self.streams = GlobalStreams(SEED_OFFSET_MAKING + self._first_seed - 1)
         source = env if is_batched(env) else self._source(env, config)
-        with ExitStack() as on_error, self.streams.installed():
+        with ExitStack() as on_error, self.streams.in_effect():
             self.envs = TrainingEnvs(source, config, in_loop, has_modules)
             on_error.callback(self.envs.close)
             self.config = replace(config, **self.envs.choices)
@@ -95,7 +101,7 @@ class Setup:
         own = self.config.in_effect() | {"num_steps": self.config.num_steps}
         options = {name: own[name] for name in own.keys() & LEARNER_OPTIONS}
         if extra_loss:
-            streams = GlobalStreams(MAKING + self._first_seed - 2)
+            streams = GlobalStreams(SEED_OFFSET_MAKING + self._first_seed - 2)
             extra_loss = partial(_called_inside, streams, extra_loss)
         return Learner(self.policy, extra_loss=extra_loss, team=self.team, **options)
 
@@ -108,8 +114,8 @@ class Setup:
         own = {"allocate": envs.allocate} if hasattr(envs, "allocate") else {}
         if self._traits.env_device == (device := checked_device(config.device)):
             own = {"device": device}
-        self.streams.seed(OUTSIDE_EPISODES + env_seed(seed, self.team.rank * config.num_envs))
-        with self.streams.installed():
+        self.streams.seed(SEED_OFFSET_BETWEEN + env_seed(seed, self.team.rank * config.num_envs))
+        with self.streams.in_effect():
             return Collector(
                 envs,
                 learner.actor,
@@ -131,7 +137,7 @@ class Setup:
         if not hasattr(self.envs.current, "peek"):
             return None
         start: Start = self.envs.current.peek(self._first_seed)
-        if self.envs.are_copies:
+        if self.envs.are_in_auto_workers:
             self.envs.current.check_shared_state()
         if reason := self.envs.change_by_envs():
             self.envs.move_here(reason)
@@ -200,7 +206,7 @@ class Setup:
         try:
             cloudpickle.dumps(deepcopy(self.policy))
         except Exception as error:
-            if not self.envs.are_copies:
+            if not self.envs.are_in_auto_workers:
                 raise InputError(
                     f"your modules cannot be sent to workers ({error}). Use --num-workers 0."
                 ) from error

@@ -64,7 +64,7 @@ class Recorder:
     def remark_on_new_envs(self, dropped: list[str], reason: str | None = None) -> None:
         remarks = [staying_remark(reason)] if reason else []
         for remark in remarks + ([dropped_remark(dropped)] if dropped else []):
-            self._progress.say(f"From step {self.steps:,}, {remark}")
+            self._progress.say(f"The envs start afresh at step {self.steps:,}: {remark}")
 
     def _claim(self) -> tuple[Path, Any]:
         self._store = Store(self._name, self._config)

@@ -51,8 +51,10 @@ def open_envs(env: Any, config: Config, in_loop: bool, has_user_modules: bool) -
         placed = place(env, config.num_envs, workers, in_loop, has_user_modules)
         config = replace(config, num_workers=0 if placed.reason else workers)
         return Opened(placed.envs, config, placed.reason, placed.state)
-    stands_in = path == "compiled" or (path == "native" and config.auto_sampling)
-    state = env.shared_state() if in_loop and stands_in and twins.has_twin(env) else None
+    may_be_twin = path == "compiled" or (path == "native" and config.auto_sampling)
+    state = (
+        twins.shared_state_of_twin(env) if in_loop and may_be_twin and twins.has_twin(env) else None
+    )
     return Opened(*_open(env, config), None, state)
 
 

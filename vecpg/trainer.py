@@ -88,7 +88,7 @@ class Trainer:
                 self._recorder.open()
                 try:
                     while not self._recorder.is_done:
-                        with self._setup.streams.installed(), self.learner.holding():
+                        with self._setup.streams.in_effect(), self.learner.holding():
                             self._train_until_report(interrupts)
                         yield self.report
                 except BaseException as error:

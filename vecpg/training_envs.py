@@ -30,7 +30,7 @@ class TrainingEnvs:
         return {name: getattr(self._config, name) for name in SAMPLING_OPTIONS}
 
     @property
-    def are_copies(self) -> bool:
+    def are_in_auto_workers(self) -> bool:
         """Whether `auto` took them out of this process."""
         return isinstance(self.current, WorkerPool) and self._config.auto_sampling
 

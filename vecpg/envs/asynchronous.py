@@ -18,6 +18,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from vecpg.envs.interface import Description
 from vecpg.envs.spaces import leaves
 from vecpg.errors import EnvError, InputError, VecpgError
+from vecpg.forking import fork_in_new_thread, settle_in_fork
 
 FORKS = sys.platform == "linux"  # so that the envs see this process's state
 _GRACE_SECONDS = 1.0
@@ -33,7 +34,8 @@ class WatchedAsync(AsyncVectorEnv):
         fits_shared_memory = all(leaf.is_supported for leaf in leaves(description[0]))
         try:
             context = "fork" if FORKS else None
-            super().__init__(functions, fits_shared_memory, context=context, autoreset_mode=mode)
+            start = partial(super().__init__, context=context, autoreset_mode=mode)
+            fork_in_new_thread(partial(start, functions, fits_shared_memory))
         except BaseException as error:
             self._kill()
             if isinstance(error, EOFError | ConnectionError):
@@ -110,7 +112,7 @@ def _make_in_process(make: Callable[[], Any], parent_id: int, description: Descr
         return stand_in
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its children
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    multiprocessing.current_process().daemon = False  # or the env could start no process
+    settle_in_fork()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     return make()
 

@@ -4,7 +4,7 @@ Gymnasium casts and reshapes what they return without a word, so a check afterwa
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from typing import Any
@@ -31,47 +31,77 @@ def checking_each_env(envs: Any, is_same_step: bool) -> Iterator[bool]:
     with ExitStack() as stack:
         if isinstance(envs, SyncVectorEnv | AsyncVectorEnv):
             stack.enter_context(keeping_info_types(envs))
-        if isinstance(envs, AsyncVectorEnv):
-            _run_in_workers(
-                envs, _check_workers_env, [(i, is_same_step) for i in range(envs.num_envs)]
-            )
-            yield True
-            return
-        singles = getattr(envs, "envs", None)  # as in SyncVectorEnv and SB3's DummyVecEnv
-        are_reached = isinstance(singles, list) and all(isinstance(e, gym.Env) for e in singles)
-        for index, env in enumerate(singles if singles and are_reached else ()):
-            stack.callback(_Checked(env, index, is_same_step).remove)
-        yield are_reached
+        if not isinstance(envs, AsyncVectorEnv):  # whose workers may be gone by then
+            stack.callback(for_each_env, envs, _stop_checking)
+        yield for_each_env(envs, _start_checking, is_same_step)
 
 
 def seed_workers(envs: AsyncVectorEnv, seed: int) -> None:
     """They were forked with one state of the global generators, and would all draw alike."""
-    _run_in_workers(envs, seed_process, [(seed + index,) for index in range(envs.num_envs)])
+    for_each_env(envs, _seed_worker, seed)
+
+
+def for_each_env(envs: Any, function: Callable[..., None], *arguments: Any) -> bool:
+    """Call `function(env, index, *arguments)` where each env is. False if they are out of reach."""
+    if isinstance(envs, AsyncVectorEnv):
+        calls = [_CallInWorker(function, (index, *arguments)) for index in range(envs.num_envs)]
+        envs.set_attr("_vecpg_call", calls)
+        return True
+    singles = getattr(envs, "envs", None)  # as in SyncVectorEnv and SB3's DummyVecEnv
+    if not (hasattr(envs, "num_envs") and isinstance(singles, list)):
+        return False
+    if not all(isinstance(env, gym.Env) for env in singles):
+        return False
+    for index, env in enumerate(singles):
+        function(env, index, *arguments)
+    return True
+
+
+def replace_methods(env: Any, **methods: Any) -> Callable[[], None]:
+    """On this one object. The result undoes it."""
+    before = {name: vars(env)[name] for name in vars(env).keys() & methods}
+    vars(env).update(methods)
+
+    def undo() -> None:
+        for name in methods:
+            vars(env).pop(name, None)
+        vars(env).update(before)
+
+    return undo
+
+
+def _seed_worker(_: Any, index: int, seed: int) -> None:
+    seed_process(seed + index)
+
+
+def _start_checking(env: Any, index: int, is_same_step: bool) -> None:
+    if "_vecpg_stop_checking" not in vars(env):
+        checked = _Checked(env, index, is_same_step)
+        env._vecpg_stop_checking = replace_methods(env, reset=checked.reset, step=checked.step)
+
+
+def _stop_checking(env: Any, _: int) -> None:
+    vars(env).pop("_vecpg_stop_checking", lambda: None)()
 
 
 class _Checked:
     """Takes the place of one env's `reset` and `step`."""
 
     def __init__(self, env: gym.Env[Any, Any], index: int, is_same_step: bool) -> None:
-        self._env, self._index, self._is_same_step = env, index, is_same_step
+        self._index, self._is_same_step = index, is_same_step
         self._reset, self._step = env.reset, env.step
-        self._replaced = {name: vars(env)[name] for name in vars(env).keys() & {"reset", "step"}}
         self._check = ObservationCheck(env.observation_space)
+        self._leaves = [leaf for leaf in leaves(env.observation_space) if leaf.is_supported]
         self._first: Any = None
         self._final: tuple[Any, Any] | None = None  # a timeout's observation, and a copy of it
-        vars(env).update(reset=self.reset, step=self.step)
-
-    def remove(self) -> None:
-        if vars(self._env).get("step") == self.step:
-            del self._env.reset, self._env.step
-            vars(self._env).update(self._replaced)
 
     def reset(self, **kwargs: Any) -> Any:
         observation, info = self._reset(**kwargs)
-        final, self._final = self._final, None
-        for leaf in leaves(self._env.observation_space) if final else ():
-            if final and not np.array_equal(*map(leaf.pick, final), leaf.is_supported):
-                raise EnvError(f"env {self._index} rewrites {IN_PLACE}")
+        if self._final:
+            (final, copy), self._final = self._final, None
+            for leaf in self._leaves:
+                if not np.array_equal(leaf.pick(final), leaf.pick(copy), equal_nan=True):
+                    raise EnvError(f"env {self._index} rewrites {IN_PLACE}")
         try:
             self._first = self._check(observation)
         except Misfit as misfit:
@@ -98,24 +128,20 @@ class _Checked:
             raise
 
 
-class _CalledOnArrival:
-    """Calls a function in the process that unpickles it."""
+class _CallInWorker:
+    """AsyncVectorEnv cannot pass a worker's env to a function. Unpickling this there does."""
 
-    def __init__(self, function: Any, arguments: tuple[Any, ...]) -> None:
+    def __init__(self, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         self._call = function, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._call
+        return _call_with_workers_env, self._call
 
 
-def _run_in_workers(envs: AsyncVectorEnv, function: Any, arguments: list[tuple[Any, ...]]) -> None:
-    envs.set_attr("_vecpg", [_CalledOnArrival(function, one) for one in arguments])
-
-
-def _check_workers_env(index: int, is_same_step: bool) -> None:
-    """The env is a local variable of gymnasium's worker loop, which is receiving a message."""
+def _call_with_workers_env(function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    """The env is a local variable of the worker's loop, which is receiving a message."""
     frame: Any = sys._getframe()
     while frame and not isinstance(frame.f_locals.get("env"), gym.Env):
         frame = frame.f_back
-    if frame and not isinstance(getattr(frame.f_locals["env"].step, "__self__", None), _Checked):
-        _Checked(frame.f_locals["env"], index, is_same_step)
+    if frame:
+        function(frame.f_locals["env"], *arguments)

@@ -28,7 +28,7 @@ class _Generator(Protocol):
 
 
 class GlobalStreams:
-    """Inside `with`, the global generators draw from these streams, and other threads' wait."""
+    """Inside `with`, the global generators draw from these streams, and other threads wait."""
 
     def __init__(self, seed: int) -> None:
         torch = sys.modules.get("torch")
@@ -56,13 +56,23 @@ class GlobalStreams:
         self._seeded_states = self._states
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
+    def in_effect(self) -> Iterator[None]:
         """For a long block, which other threads should not have to wait for."""
-        self._swap_in_turn()
+        with self._locked():
+            self._swap()
+            _in_effect.append(self)
         try:
             yield
         finally:
-            self._swap_in_turn()
+            with self._locked():
+                # Blocks in two threads may end in any order. A later one has this one's streams
+                # put aside, and must in the end restore what this one put aside.
+                later = _in_effect[_in_effect.index(self) + 1 :]
+                _in_effect.remove(self)
+                if later and len(later[0]._states) == len(self._states):
+                    self._states, later[0]._states = later[0]._states, self._states
+                else:
+                    self._swap()
 
     def drop_unused(self) -> None:
         """Stop swapping the generators that nothing has drawn from since `seed`."""
@@ -78,10 +88,13 @@ class GlobalStreams:
             generator.set_state(state)
         self._states = outgoing
 
-    def _swap_in_turn(self) -> None:
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
         self._lock()
-        self._swap()
-        self._unlock()
+        try:
+            yield
+        finally:
+            self._unlock()
 
     def _lock(self) -> None:
         self._waits = self._is_locked = self._waits and _lock.acquire(True, _SECONDS_FOR_LOCK)
@@ -93,7 +106,7 @@ class GlobalStreams:
 
 def seed_process(seed: int) -> None:
     """Seed the global generators for good, in a process that only steps envs."""
-    GlobalStreams(seed)._swap_in_turn()
+    GlobalStreams(seed)._swap()
 
 
 def is_global(generator: object) -> bool:
@@ -161,5 +174,6 @@ def _renew_lock() -> None:
 
 
 _PYTHON, _NUMPY, _lock = _PythonGenerator(), _NumPyGenerator(), threading.RLock()
+_in_effect: list[GlobalStreams] = []
 if hasattr(os, "register_at_fork"):  # the thread that holds the lock may not survive a fork
     os.register_at_fork(after_in_child=_renew_lock)

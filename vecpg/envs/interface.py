@@ -17,7 +17,7 @@ Mask = NDArray[np.bool_]
 
 ENV_FAULTS = Exception, SystemExit  # an env that calls sys.exit has not finished the run
 # Added to an env's seed for the global generators' streams: as it is made, and around its steps.
-MAKING, OUTSIDE_EPISODES = 2**31, 2**31 + 2**29
+SEED_OFFSET_MAKING, SEED_OFFSET_BETWEEN = 2**31, 2**31 + 2**29
 _NORMALISING_WRAPPERS = "NormalizeObservation", "NormalizeReward", "VecNormalize"
 
 

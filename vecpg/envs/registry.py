@@ -40,7 +40,7 @@ def imported(module: str) -> Any:
 def _import_repeatably(module: str) -> Any:
     """What a module draws at random as it loads is then the same in every run and process."""
     if module not in sys.modules:
-        with GlobalStreams(0).installed():
+        with GlobalStreams(0).in_effect():
             importlib.import_module(module)
     return importlib.import_module(module)
 

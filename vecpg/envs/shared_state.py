@@ -5,6 +5,7 @@ it was. This module notices when it does not.
 """
 
 import dis
+import gc
 import pickle
 import random
 import site
@@ -14,7 +15,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property, partial
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -25,7 +26,9 @@ from vecpg.envs.registry import load_entry_point
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _IMMUTABLE = int, float, str, bytes, type(None), type, FunctionType, ModuleType
-_IGNORED_ATTRIBUTES = "metadata", "_abc_impl"  # gymnasium and Python write into these themselves
+# Gymnasium and Python write into these themselves.
+_IGNORED_ATTRIBUTES = "metadata", "_abc_impl", "_value2member_map_"
+_CACHED_FUNCTION: Any = type(cache(int))
 
 
 class _Variable(NamedTuple):
@@ -36,15 +39,20 @@ class _Variable(NamedTuple):
 
 
 class SharedState:
-    """A snapshot of all that `roots` lead to, through the user's code and the envs' own."""
+    """A snapshot of all that `roots` lead to, through the user's code and the envs' own modules.
 
-    def __init__(self, **roots: Any) -> None:
+    With `whole_packages` it also goes through the other modules of the envs' packages. Those keep
+    caches that envs write to, so that suits only a search for the caller's changes.
+    """
+
+    def __init__(self, whole_packages: bool = False, /, **roots: Any) -> None:
+        self._whole_packages = whole_packages
         self.has_user_code = False
         self.generators: list[Any] = []  # of random numbers, but for the global ones
         self.functions: list[FunctionType] = []
         self.microseconds = 0.0  # that `changed` takes, judged by sizes so that no timing matters
         self._variables: dict[str, _Variable] = {}
-        self._env_modules: set[str] = set()
+        self._env_modules: set[str] = set()  # or their packages
         self._constants: set[str] = set()  # a package's globals, such as Box2D's shapes
         self._seen: dict[int, Any] = {}
         self._pending: list[Any] = []
@@ -95,15 +103,27 @@ class SharedState:
             self._enter_class(value)
         elif isinstance(value, FunctionType):
             self._enter_function(value)
+        elif isinstance(value, _CACHED_FUNCTION):
+            if not is_installed(value.__module__):
+                self._watch(f"the result of {value.__name__}", _cached_results(value).copy)
         else:
             self.generators.append(value)
 
+    def _covers(self, module: str) -> bool:
+        return not is_installed(module) or self._scope(module) in self._env_modules
+
+    def _scope(self, module: str) -> str:
+        if not self._whole_packages:
+            return module
+        return ".".join(module.split(".")[: 2 if module.startswith("gymnasium.") else 1])
+
     def _enter_class(self, kind: type) -> None:
         is_users = not is_installed(kind.__module__)
-        if not (is_users or (issubclass(kind, gym.Env) and kind.__module__ != "gymnasium.core")):
+        if issubclass(kind, gym.Env) and kind.__module__ != "gymnasium.core":
+            self._env_modules.add(self._scope(kind.__module__))
+        elif not (is_users or (self._whole_packages and self._covers(kind.__module__))):
             return
         self.has_user_code |= is_users
-        self._env_modules.add(kind.__module__)
         self._watch(kind.__qualname__, lambda: " ".join(_attribute_names(kind)))
         for name in _attribute_names(kind):
             self._watch(f"{kind.__qualname__}.{name}", partial(vars(kind).get, name))
@@ -114,7 +134,7 @@ class SharedState:
         module, name = function.__globals__.get("__name__", ""), function.__qualname__
         if hasattr(function, "__wrapped__"):
             _checksum(function.__wrapped__, self._found)
-        if is_installed(module) and module not in self._env_modules:
+        if not self._covers(module):
             return
         self.has_user_code |= not is_installed(module)
         self.functions.append(function)
@@ -140,7 +160,7 @@ class SharedState:
     def _enter_modules(self, candidates: list[Any], names: list[str]) -> None:
         """Watch what a function may read as `module.name`."""
         for module in candidates:  # which grows on the way
-            if isinstance(module, ModuleType) and not is_installed(module.__name__):
+            if isinstance(module, ModuleType) and self._covers(module.__name__):
                 for name in filter(vars(module).__contains__, names):
                     self._watch(f"{module.__name__}.{name}", partial(vars(module).get, name))
                     if not any(vars(module)[name] is other for other in candidates):
@@ -163,6 +183,13 @@ def _attribute_names(kind: type) -> list[str]:
         for name, value in vars(kind).items()
         if name not in _IGNORED_ATTRIBUTES and (name[:2] != "__" or type(value) is FunctionType)
     ]
+
+
+def _cached_results(function: Any) -> list[Any]:
+    """What `functools.cache` holds now. Results that it adds later are no change of state."""
+    held = (part for part in gc.get_referents(function) if part is not vars(function))
+    results = (r for part in held for r in (part.values() if type(part) is dict else [part]))
+    return [r for r in results if not callable(r) and type(r).__name__ != "_lru_list_elem"]
 
 
 def _contents(cell: Any) -> Any:
@@ -220,7 +247,7 @@ class _Pickler(pickle.Pickler):
         self._checksum, self._found = checksum, found
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | FunctionType) or _is_generator(value):
+        if isinstance(value, type | FunctionType | _CACHED_FUNCTION) or _is_generator(value):
             self._found(value)
         self._checksum.microseconds += 1 + (value.nbytes / 1000 if _is_writable_array(value) else 0)
         stand_in = None if value is list else _stand_in(value)
@@ -243,7 +270,9 @@ def _stand_in(value: Any) -> Any:
     """What to pickle in place of a value; None for the value itself."""
     if isinstance(value, FunctionType):
         return f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}"
-    if isinstance(value, type | ModuleType) or hasattr(value, "py_func"):  # or a Numba function
+    if isinstance(value, type | ModuleType) or (
+        callable(value) and "py_func" in dir(value)
+    ):  # Numba's
         return value.__name__
     if isinstance(value, property):
         return value.fget, value.fset
@@ -253,6 +282,19 @@ def _stand_in(value: Any) -> Any:
         return value.shape, _is_writable_array(value) and zlib.crc32(
             np.ravel(value).view(np.uint8).data
         )
-    if isinstance(value, gym.Space) or is_global(value):  # vecpg seeds their generators
-        return repr(value) if isinstance(value, gym.Space) else "a global generator"
-    return getattr(value, "__wrapped__", None)
+    if isinstance(value, MappingProxyType):
+        return dict(value)
+    if is_global(value) or any(value is stream for stream in _standard_streams()):
+        return "the process's own"
+    if isinstance(value, _CACHED_FUNCTION) and _takes_no_arguments(value.__wrapped__):
+        return value.__wrapped__, value.cache_info().currsize  # a global that is made on first use
+    is_wrapper = callable(value) or isinstance(value, classmethod)
+    return getattr(value, "__wrapped__", None) if is_wrapper else None
+
+
+def _standard_streams() -> tuple[Any, ...]:
+    return sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
+
+
+def _takes_no_arguments(function: Any) -> bool:
+    return isinstance(function, FunctionType) and not function.__code__.co_argcount

@@ -16,20 +16,20 @@ from vecpg.envs import atari
 from vecpg.envs.compiled import CompiledEnv
 from vecpg.envs.foreign import OlderApi, is_batched, layers_of
 from vecpg.envs.global_generators import GlobalStreams, branch, seed_process
-from vecpg.envs.instance import Instance
 from vecpg.envs.interface import (
     ENV_FAULTS,
-    MAKING,
-    OUTSIDE_EPISODES,
+    SEED_OFFSET_BETWEEN,
+    SEED_OFFSET_MAKING,
     Description,
     check_normalising,
     close_env,
     env_failure,
     env_seed,
 )
-from vecpg.envs.recorded_score import bypass_reward_normalisers, with_recorded_score
+from vecpg.envs.isolation import IsolatedEnv
 from vecpg.envs.registry import find_spec, find_wrapper, load_entry_point
 from vecpg.envs.shared_state import SharedState
+from vecpg.envs.true_score import use_true_score
 from vecpg.errors import EnvError, InputError, VecpgError
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "phys2d": "jax", "tabular": "jax"}
@@ -118,7 +118,9 @@ class EnvSource:
         is_standard = atari.is_atari(spec) and not self.wrappers
         return is_standard or (isinstance(spec, EnvSpec) and spec.entry_point is None)
 
-    def shared_state(self, envs: Sequence[Any] = (), **other_code: Any) -> SharedState:
+    def shared_state(
+        self, envs: Sequence[Any] = (), whole_packages: bool = False, **other_code: Any
+    ) -> SharedState:
         """A snapshot. `envs` that are already made show classes that the source does not name."""
         maker, kwargs = self.maker, [self.kwargs]
         if isinstance(spec := maker, EnvSpec):
@@ -128,12 +130,17 @@ class EnvSource:
         layers = (type(layer) for env in envs for layer in layers_of(env))
         classes = [kind for kind in dict.fromkeys(layers) if kind.__module__[:6] != "vecpg."]
         return SharedState(
-            function=maker, kwargs=kwargs, wrappers=self.wrappers, classes=classes, **other_code
+            whole_packages,
+            function=maker,
+            kwargs=kwargs,
+            wrappers=self.wrappers,
+            classes=classes,
+            **other_code,
         )
 
     def enter_process(self, first: int, branches: bool = True) -> None:
         """Give a process whose envs start at index `first` random numbers of its own."""
-        seed_process(OUTSIDE_EPISODES + self.first_seed + first)
+        seed_process(SEED_OFFSET_BETWEEN + self.first_seed + first)
         if first and branches:
             self.branch_generators(first)
 
@@ -168,7 +175,7 @@ class EnvSource:
         if self._is_gymnasiums:
             env = self.guarded(partial(self._make, index), index)
             return env
-        with GlobalStreams(MAKING + self.first_seed + index):
+        with GlobalStreams(SEED_OFFSET_MAKING + self.first_seed + index):
             env = self.guarded(self.definition or partial(self._make, index), index)
         try:
             for layer in layers_of(env):
@@ -177,9 +184,8 @@ class EnvSource:
             close_env(env)
             raise
         if self.is_for_evaluation:
-            bypass_reward_normalisers(env)
-            env = with_recorded_score(env)
-        return Instance(env)
+            use_true_score(env)
+        return IsolatedEnv(env)
 
     def make_more(self, envs: list[gym.Env[Any, Any]], indices: range) -> None:
         """Add envs to those of this process. If one cannot be made, all are closed."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Discrete
+from gymnasium.wrappers import TimeLimit
 from numba.extending import register_jitable
 from numpy.random import Generator
 
@@ -202,6 +203,11 @@ def has_twin(source: EnvSource) -> bool:
     return str(getattr(source.maker, "entry_point", "")) in TWINS
 
 
+def shared_state_of_twin(source: EnvSource) -> SharedState:
+    """All that the twin stands in for."""
+    return source.shared_state(whole_packages=True, time_limit=TimeLimit)
+
+
 def is_patched(source: EnvSource) -> bool:
     """Whether this process changed a classic control env, as in `AcrobotEnv.LINK_MASS_1 = 2`."""
     if not has_twin(source):
@@ -212,4 +218,4 @@ def is_patched(source: EnvSource) -> bool:
     fresh = importlib.util.module_from_spec(live.__spec__)
     live.__spec__.loader.exec_module(fresh)
     now, before = (SharedState(env=getattr(module, name)) for module in (live, fresh))
-    return now.checksums != before.checksums
+    return now.checksums != before.checksums or shared_state_of_twin(source).has_user_code

@@ -12,7 +12,7 @@ from vecpg.envs.autoreset import VectorAdapter, adapt
 from vecpg.envs.global_generators import GlobalStreams
 from vecpg.envs.group import EnvGroup
 from vecpg.envs.guard import GuardedEnv
-from vecpg.envs.interface import MAKING, Description
+from vecpg.envs.interface import SEED_OFFSET_MAKING, Description
 from vecpg.envs.source import EnvSource
 from vecpg.errors import InputError
 from vecpg.machine import usable_cores
@@ -63,7 +63,7 @@ def build_native(
     elif limit:
         kwargs = kwargs | {"max_episode_steps": limit}
     make = partial(gym.make_vec, source.maker, num_envs, "vector_entry_point")  # type: ignore[arg-type]
-    with GlobalStreams(MAKING + source.first_seed):
+    with GlobalStreams(SEED_OFFSET_MAKING + source.first_seed):
         envs = source.guarded(partial(make, **kwargs), None)
     adapter = adapt(envs, autoreset, envs.close, source.timeout_key, source.reads_masks)
     if is_atari:

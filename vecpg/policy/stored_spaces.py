@@ -96,5 +96,5 @@ def _are_equal(first: Any, second: Any, with_float_dtypes: bool) -> bool:
     ):
         return False
     coarser = min(map(np.dtype, dtypes), key=lambda dtype: dtype.itemsize)
-    bounds = (np.array([box.low, box.high]).astype(coarser) for box in (first, second))
-    return bool(np.array_equal(*bounds))
+    bounds = [np.array([box.low, box.high]).astype(coarser) for box in (first, second)]
+    return np.array_equal(bounds[0], bounds[1])

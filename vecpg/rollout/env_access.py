@@ -20,7 +20,7 @@ class Changes:
 
     def __init__(self) -> None:
         self.attributes: dict[str, Any] = {}
-        self.calls: list[str] = []  # of methods with arguments, which may have set something
+        self.calls: list[str] = []  # of methods that take arguments or return nothing
         self.states: Any = None  # of compiled envs, once the caller has had them
         self._dropped: list[str] = []
 
@@ -66,12 +66,16 @@ class Changes:
 class EnvAccess:
     """Gymnasium's `call`, `get_attr` and `set_attr`, and any other attribute of the envs."""
 
+    _current: Callable[[], Any]
+    _changes: Changes
+
     def __init__(self, current: Callable[[], Any], changes: Changes) -> None:
-        self._current, self._changes = current, changes
+        vars(self).update(_current=current, _changes=changes)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         results = self._envs().call(name, *args, **kwargs)
-        if (args or kwargs) and name not in self._changes.calls:
+        is_command = args or kwargs or all(result is None for result in results)
+        if is_command and name not in self._changes.calls:
             self._changes.calls.append(name)
         return results
 
@@ -87,9 +91,11 @@ class EnvAccess:
         self._changes.states = self._envs().states
         return self._changes.states
 
-    @states.setter
-    def states(self, states: Any) -> None:
-        self.states[...] = states
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "states":
+            self.states[...] = value
+        else:
+            setattr(self._envs(), name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

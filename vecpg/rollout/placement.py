@@ -3,13 +3,13 @@
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from vecpg import forking
 from vecpg.envs.foreign import layers_of
 from vecpg.envs.group import EnvGroup
 from vecpg.envs.interface import close_env
 from vecpg.envs.shared_state import SharedState
 from vecpg.envs.source import EnvSource
 from vecpg.errors import VecpgError
-from vecpg.rollout import forking
 from vecpg.rollout.pool import WorkerPool
 from vecpg.rollout.processes import require_portable
 
@@ -24,42 +24,48 @@ class Placed(NamedTuple):
 
 def named_workers(source: EnvSource, num_envs: int, workers: int) -> WorkerPool:
     """Each worker makes its envs from a copy of the source. This process makes none."""
-    forks = not (forking.fork_obstacle() or source.shared_state().uncopyable)
-    if not forks:
-        require_portable(source, "use --vectorization sync")
-    return WorkerPool(source, num_envs, workers, forks)
+    state = source.shared_state()
+    # A thread that serves the envs shows as a queue or a lock that cannot be copied.
+    if not (forking.fork_obstacle(minds_threads=False) or state.uncopyable):
+        return WorkerPool(source, num_envs, workers, fork=True)
+    require_portable(source, "use --vectorization sync")
+    return WorkerPool(source, num_envs, workers, fork=False)
 
 
 def place(
     source: EnvSource, num_envs: int, workers: int, in_loop: bool, has_user_modules: bool = False
 ) -> Placed:
     """Make the envs here and fork, if that is safe. `in_loop`: the caller runs between reports."""
-    if in_loop and (has_user_modules or source.shared_state().has_user_code):
+    if in_loop and (has_user_modules or _has_user_code(source)):
         return Placed(EnvGroup.made(source, range(num_envs)), _FOLLOWS_LOOP)
     envs: list[Any] = []
     before = forking.Resources()
     source.make_more(envs, range(1))
-    # The first env may also load libraries, whose idle threads do no harm.
-    owned, before = before.gained(with_native_threads=False), forking.Resources()
+    owned, before = before.gained(may_have_imported=True), forking.Resources()
     state = source.shared_state(envs)
     source.make_more(envs, range(1, 2))
-    counts_envs = state.changed()
-    if not (obstacle := _obstacle(envs, state, owned or before.gained(True))):
+    is_counting = state.changed()  # such as a number for each env, which workers would repeat
+    if not (obstacle := _obstacle(envs, state, owned or before.gained(False))):
         source.make_more(envs, range(2, num_envs))
-        if not (obstacle := _obstacle(envs, state, before.gained(True))):
-            state = source.shared_state(envs) if in_loop else state
+        if not (obstacle := _obstacle(envs, state, before.gained(False))):
+            state = source.shared_state(envs, whole_packages=True) if in_loop else state
             pool = WorkerPool(source, num_envs, workers, True, envs)
             pool.snapshot_shared_state()
             return Placed(pool, None, state)
 
+    state = source.shared_state(envs, whole_packages=True)
     is_installed = not (state.has_user_code or has_user_modules)
-    if (forking.is_command or is_installed) and not counts_envs:
+    if (forking.is_command or is_installed) and not is_counting:
         while envs:
             close_env(envs.pop())
         if fresh := _new_interpreters(source, num_envs, workers, state):
             return Placed(fresh, None, state)
     source.make_more(envs, range(len(envs), num_envs))
     return Placed(EnvGroup(envs, source.reads_masks), f"as {obstacle}")
+
+
+def _has_user_code(source: EnvSource) -> bool:
+    return source.shared_state(whole_packages=True).has_user_code
 
 
 def _obstacle(envs: list[Any], state: SharedState, owned: str | None) -> str | None:
@@ -76,11 +82,12 @@ def _obstacle(envs: list[Any], state: SharedState, owned: str | None) -> str | N
 def _new_interpreters(
     source: EnvSource, num_envs: int, workers: int, state: SharedState
 ) -> WorkerPool | None:
-    """None if they fail or differ. An env that is at fault will say so in this process."""
+    """None if their state differs or they fail. A real fault then recurs in this process."""
     with suppress(VecpgError):
         require_portable(source, "")
         pool = WorkerPool(source, num_envs, workers, False)
-        if pool.snapshot_shared_state() == state.checksums or forking.is_command:
+        if forking.is_command or pool.checksums_of_packages() == state.checksums:
+            pool.snapshot_shared_state()
             return pool
         pool.close()
     return None

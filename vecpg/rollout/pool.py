@@ -9,8 +9,8 @@ import numpy as np
 from vecpg import threads
 from vecpg.envs.group import common_description, one_each
 from vecpg.envs.infos import Tally
-from vecpg.envs.instance import Instance
 from vecpg.envs.interface import Endings, Mask, Start, Step
+from vecpg.envs.isolation import IsolatedEnv
 from vecpg.envs.source import EnvSource
 from vecpg.envs.spaces import unbatched
 from vecpg.errors import EnvError
@@ -51,9 +51,12 @@ class WorkerPool:
             raise
         self.single_observation_space, self.single_action_space, _ = self.description
 
-    def snapshot_shared_state(self) -> dict[str, int | None]:
-        """Have the workers note what their envs share. Returns the first one's checksums."""
-        return self._ask_all("snapshot_shared_state")[0]
+    def checksums_of_packages(self) -> dict[str, int | None]:
+        """Of the first worker's shared state, to compare with this process's."""
+        return self._ask("checksums_of_packages", [()])[0]
+
+    def snapshot_shared_state(self) -> None:
+        self._ask_all("snapshot_shared_state")
 
     def check_shared_state(self) -> None:
         """A rollout does this too."""
@@ -140,7 +143,7 @@ class WorkerPool:
     def close(self) -> None:
         self._processes.close()
         while self._made:  # the workers have closed their copies
-            if isinstance(env := self._made.pop(), Instance):
+            if isinstance(env := self._made.pop(), IsolatedEnv):
                 env.release()
 
     def _ask_all(self, method: str, *arguments: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import time
@@ -17,6 +18,7 @@ import cloudpickle
 
 from vecpg.envs.registry import packed_registry
 from vecpg.errors import EnvError, InputError
+from vecpg.forking import fork_in_new_thread
 from vecpg.rollout.shared_memory import SharedMemory
 
 Arguments = tuple[Any, ...]
@@ -31,7 +33,7 @@ class WorkerDied(EnvError):
         self.worker, self.exit_code = worker, exit_code
 
 
-class LastResult(NamedTuple):
+class ResultBeforeRestart(NamedTuple):
     """A task's result from a worker that must be replaced before the next task."""
 
     result: Any
@@ -47,8 +49,9 @@ class _Fork:
 
         context = multiprocessing.get_context("fork")
         self._process = context.Process(target=run_forked, args=arguments, daemon=True)
-        self._process.start()
+        fork_in_new_thread(self._process.start)
         self.terminate, self.kill = self._process.terminate, self._process.kill
+        self.pid = self._process.pid or 0
 
     def poll(self) -> int | None:
         return self._process.exitcode
@@ -136,15 +139,16 @@ class Processes:
                 for worker, index, result, error in self._answers():
                     if error:
                         raise error
-                    is_last = isinstance(result, LastResult)
+                    is_last = isinstance(result, ResultBeforeRestart)
                     results[index] = result.result if is_last else result
                     free.append(self._replaced(worker) if is_last else worker)
                 watch()
 
     def kill(self) -> None:
-        """End the workers without closing their envs."""
+        """End forks, and any processes that they started, without closing their envs."""
         for worker in self._workers:
-            worker.process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(worker.process.pid, signal.SIGKILL)
         self.close()
 
     @contextmanager

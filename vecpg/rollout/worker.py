@@ -1,8 +1,8 @@
 """A worker process: it hosts some envs and the actor, and fills their share of the buffer."""
 
+import atexit
 import faulthandler
 import gc
-import multiprocessing
 import os
 import pickle
 import signal
@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -18,7 +19,6 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from vecpg.envs.global_generators import GlobalStreams
 from vecpg.envs.group import EnvGroup
@@ -26,6 +26,7 @@ from vecpg.envs.interface import Description
 from vecpg.envs.registry import adopt_registry
 from vecpg.envs.shared_state import SharedState
 from vecpg.errors import EnvError, Terminated, VecpgError, stop
+from vecpg.forking import settle_in_fork
 from vecpg.machine import GC_THRESHOLD
 from vecpg.rollout.processes import GRACE_SECONDS, POSITION_STRIDE
 from vecpg.rollout.shared_memory import SharedMemory
@@ -34,7 +35,9 @@ if TYPE_CHECKING:
     from vecpg.engines.interface import Actor
     from vecpg.rollout.sampler import Harvest
 
-_STEPS_PER_MICROSECOND_OF_CHECKING = 10  # which then takes about 2% of the time of a fast env
+# Shared state is checked after every rollout, unless it is large. Then the checks are spaced to
+# take about 2% of the time of a fast env.
+_MICROSECONDS_FOR_CHECK, _STEPS_PER_FURTHER_MICROSECOND = 300, 10
 
 
 class Host:
@@ -62,10 +65,13 @@ class Host:
         self._first = indices.start
         return self.envs.description
 
-    def snapshot_shared_state(self) -> dict[str, int | None]:
+    def checksums_of_packages(self) -> dict[str, int | None]:
+        assert self.envs
+        return self._source.shared_state(self.envs.envs, whole_packages=True).checksums
+
+    def snapshot_shared_state(self) -> None:
         assert self.envs
         self._shared_state = self._source.shared_state(self.envs.envs)
-        return self._shared_state.checksums
 
     def shared_change(self) -> str | None:
         return self._shared_state.changed() if self._shared_state else None
@@ -100,9 +106,8 @@ class Host:
         self._steps_until_check -= self._steps_per_fill
         if self._steps_until_check > 0 or not self._shared_state:
             return harvest, None
-        self._steps_until_check = (
-            self._shared_state.microseconds * _STEPS_PER_MICROSECOND_OF_CHECKING
-        )
+        excess = self._shared_state.microseconds - _MICROSECONDS_FOR_CHECK
+        self._steps_until_check = excess * _STEPS_PER_FURTHER_MICROSECOND
         return harvest, self.shared_change()
 
     def close(self) -> None:
@@ -155,18 +160,18 @@ def run_forked(pipe: Any, memory_handle: int, parent_id: int, payload: Any) -> N
         while os.getppid() == parent_id:
             time.sleep(0.1)
 
-    gc.freeze()  # the parent's garbage is the parent's to finalise
+    gc.freeze()  # the parent's garbage and exit handlers are the parent's to deal with
     os.setsid()  # away from the terminal's Ctrl-C: the parent ends its workers
     signal.set_wakeup_fd(-1)  # that of the parent's event loop
-    multiprocessing.current_process().daemon = False  # or an env could start no process
-    # OpenMP's threads did not survive the fork, and it would wait for them.
-    threadpool_limits(1)
-    os.environ.update({"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ})
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)
+    atexit._clear()
+    weakref.finalize._registry.clear()  # type: ignore[attr-defined]
+    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
+    settle_in_fork()
     _begin(wait_for_parent)
     _work(pipe, Host(SharedMemory(memory_handle), payload))
-    gc.collect()  # a fork ends without closing the files that its envs left open
+    # A fork ends without these, which stop an env's simulator and flush its files.
+    atexit._run_exitfuncs()
+    gc.collect()
 
 
 def main(pipe_handle: str, memory_handle: str) -> None:
@@ -179,7 +184,7 @@ def main(pipe_handle: str, memory_handle: str) -> None:
         registry, pickled = pickle.loads(pipe.recv_bytes())
         adopt_registry(registry)
         try:
-            with GlobalStreams(0).installed():  # for what the user's modules draw as they load
+            with GlobalStreams(0).in_effect():  # for what the user's modules draw as they load
                 payload = pickle.loads(pickled)
         except Exception as error:
             pipe.recv_bytes()

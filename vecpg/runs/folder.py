@@ -158,7 +158,8 @@ def read_summary(folder: Path) -> dict[str, Any]:
     path = folder / SUMMARY_FILE
     with _reading(path):
         summary = dict(json.loads(path.read_bytes())) if path.exists() else {}
-        require(are_numbers(summary.get("steps", 0), summary.get("eval_return") or 0), "a field")
+        reached = summary.get("eval_return")
+        require(are_numbers(summary.get("steps", 0), 0 if reached is None else reached), "a field")
     return summary
 
 

@@ -4,18 +4,21 @@ A fork has this process's exact state, but not its threads. A new interpreter ha
 only if no code of the user's has run here.
 """
 
+import atexit
 import multiprocessing
+import os
 import sys
 import threading
+from collections.abc import Callable
 
 # Threads that these packages start never serve an env.
-_BYSTANDERS = {"vecpg", "tqdm", "ipykernel", "IPython", "debugpy", "pydevd", "_pydevd_bundle"}
-_BYSTANDERS |= {"_pydev_bundle", "tensorboard", "wandb", "sentry_sdk", "pytest_timeout"}
+_HARMLESS_THREADS = {"vecpg", "tqdm", "ipykernel", "IPython", "debugpy", "pydevd", "_pydevd_bundle"}
+_HARMLESS_THREADS |= {"_pydev_bundle", "tensorboard", "wandb", "sentry_sdk", "pytest_timeout"}
 
 is_command = False  # set by the command line, before which no code of the user's has run
 
 
-def fork_obstacle() -> str | None:
+def fork_obstacle(minds_threads: bool = True) -> str | None:
     """Why a fork of this process could hang or crash, if it could."""
     if sys.platform != "linux":
         return "this system cannot fork safely"
@@ -27,7 +30,7 @@ def fork_obstacle() -> str | None:
         return "Numba's OpenMP threads are running"
     if multiprocessing.current_process().daemon:
         return "this is a daemon process"
-    for thread in filter(_may_serve_envs, threading.enumerate()):
+    for thread in filter(_may_serve_envs, threading.enumerate() if minds_threads else ()):
         return f"the thread {thread.name} is running"
     return None
 
@@ -36,7 +39,35 @@ def _may_serve_envs(thread: threading.Thread) -> bool:
     if thread is threading.current_thread() or isinstance(thread, threading._DummyThread):
         return False
     code = getattr(thread, "_target", None) or getattr(thread, "function", None) or type(thread)
-    return str(getattr(code, "__module__", "")).partition(".")[0] not in _BYSTANDERS
+    return str(getattr(code, "__module__", "")).partition(".")[0] not in _HARMLESS_THREADS
+
+
+def fork_in_new_thread(fork: Callable[[], object]) -> None:
+    """In a fork, a thread that has used OpenMP would wait for ever for OpenMP's threads."""
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            fork()
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, daemon=False)
+    thread.start()
+    thread.join()
+    if errors:
+        raise errors[0]
+
+
+def settle_in_fork() -> None:
+    """Hold a new fork to one core, and allow it to start processes of its own."""
+    from threadpoolctl import threadpool_limits
+
+    multiprocessing.current_process().daemon = False
+    threadpool_limits(1)
+    os.environ.update({"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ})
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
 
 
 class Resources:
@@ -48,12 +79,17 @@ class Resources:
         process = psutil.Process()
         self._files = process.num_fds() if sys.platform == "linux" else 0
         self._children, self._threads = len(process.children()), process.num_threads()
+        self._exit_handlers = atexit._ncallbacks()
 
-    def gained(self, with_native_threads: bool) -> str | None:
-        """What this process has more of now."""
+    def gained(self, may_have_imported: bool) -> str | None:
+        """What this process has more of now. A library's own threads and handlers do no harm."""
         now = Resources()
         if now._children > self._children:
             return "processes"
         if now._files > self._files:
             return "open files or connections"
-        return "threads" if with_native_threads and now._threads > self._threads else None
+        if may_have_imported:
+            return None
+        if now._exit_handlers > self._exit_handlers:
+            return "exit handlers"
+        return "threads" if now._threads > self._threads else None

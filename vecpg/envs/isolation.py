@@ -1,6 +1,8 @@
 """The outermost wrapper of each env that vecpg makes from code other than gymnasium's own."""
 
 import os
+from contextlib import suppress
+from copy import copy, deepcopy
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,12 +16,12 @@ from vecpg.errors import InputError
 # steps and a whole episode, and at most the second number.
 _MIN_WATCHED_STEPS, _MAX_WATCHED_STEPS = 32, 256
 
-_in_use: "WeakValueDictionary[int, Instance]" = WeakValueDictionary()  # by the id of the env
+_in_use: "WeakValueDictionary[int, IsolatedEnv]" = WeakValueDictionary()  # by the id of the env
 if hasattr(os, "register_at_fork"):  # a child has copies of the envs
     os.register_at_fork(after_in_child=_in_use.clear)
 
 
-class Instance(Transparent):
+class IsolatedEnv(Transparent):
     """Claims an env object for one column, and gives it its own streams of the global generators.
 
     So its draws do not depend on which other envs share its process. An env that does not draw
@@ -40,7 +42,7 @@ class Instance(Transparent):
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         if self._vecpg_streams is None:
             self._vecpg_streams = GlobalStreams(seed or 0)
-            self.unwrapped.action_space.seed(seed)  # for an env that samples an opponent's moves
+            _seed_spaces(self.unwrapped, seed or 0)
         elif seed is not None and self._vecpg_streams:
             self._vecpg_streams.seed(seed)
         if not self._vecpg_streams:
@@ -71,3 +73,19 @@ class Instance(Transparent):
     def close(self) -> None:
         self.release()
         self.env.close()
+
+
+def _seed_spaces(env: gym.Env[Any, Any], seed: int) -> None:
+    """For an env that samples from them. It gets copies, as a class's spaces are shared."""
+    for offset, name in enumerate(("action_space", "observation_space"), 1):
+        if isinstance(space := getattr(env, name, None), gym.Space):
+            space = (
+                deepcopy(space)
+                if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple)
+                else copy(space)
+            )
+            with suppress(
+                AttributeError, NotImplementedError
+            ):  # a property, or a space that has no seed
+                space.seed(seed + (offset << 32))
+                setattr(env, name, space)
