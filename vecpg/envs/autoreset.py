@@ -95,14 +95,14 @@ class VectorAdapter(Peeking):
         """`truncated` is None from an env that gives one flag."""
         result = self._guarded(self.envs.step, actions)
         try:
-            observations, rewards, terminated, truncated, infos = foreign.with_two_flags(
-                result, None
-            )
+            if type(result) is not tuple or len(result) != 5:
+                result = foreign.with_two_flags(result, None)
+            observations, rewards, terminated, truncated, infos = result
             rewards = checked_column(rewards, self.num_envs, "rewards")
             terminated = checked_column(terminated, self.num_envs, "flags")
             if truncated is not None:
                 truncated = checked_column(truncated, self.num_envs, "flags")
-            if self._reads_masks and not self.mask_source:  # noqa: SIM102
+            if self._reads_masks and not self.mask_source and length_of(infos):  # noqa: SIM102
                 if has_mask(infos[0] if isinstance(infos, list | tuple) and infos else infos):
                     raise late_mask()
         except Misfit as misfit:

@@ -59,13 +59,16 @@ def for_each_env(envs: Any, function: Callable[..., None], *arguments: Any) -> b
 
 def replace_methods(env: Any, **methods: Any) -> Callable[[], None]:
     """On this one object. The result undoes it."""
-    before = {name: vars(env)[name] for name in vars(env).keys() & methods}
-    vars(env).update(methods)
+    # Not through `vars`, after which Python reads all of an object's attributes more slowly.
+    before = {name: getattr(env, name) for name in methods}
+    for name, method in methods.items():
+        setattr(env, name, method)
 
     def undo() -> None:
-        for name in methods:
-            vars(env).pop(name, None)
-        vars(env).update(before)
+        for name, method in before.items():
+            delattr(env, name)
+            if getattr(env, name) != method:  # it was the object's own too
+                setattr(env, name, method)
 
     return undo
 
@@ -75,7 +78,7 @@ def _seed_worker(_: Any, index: int, seed: int) -> None:
 
 
 def _start_checking(env: Any, index: int, is_same_step: bool) -> None:
-    if "_vecpg_stop_checking" not in vars(env):
+    if not hasattr(env, "_vecpg_stop_checking"):
         checked = _Checked(env, index, is_same_step)
         env._vecpg_stop_checking = replace_methods(env, reset=checked.reset, step=checked.step)
 

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from vecpg.envs.spaces import Leaf, assembled, choices, leaves
 from vecpg.errors import EnvError
 
+_NUMBERS = "biuf"  # NumPy's kinds of dtype
+
 
 class Misfit(Exception):
     """Its text completes "env 3 returned ...". In a batch, `env` is the one at fault."""
@@ -38,6 +40,8 @@ def checked_reward(reward: Any) -> float:
 
 def checked_column(values: Any, count: int, what: str) -> Any:
     """A vector env's rewards or flags, as an array or a tensor of shape (count,)."""
+    if type(values) is np.ndarray and values.shape == (count,) and values.dtype.kind in _NUMBERS:
+        return values
     column = values if hasattr(values, "is_cuda") else _numbers(values)
     if column is not None and column.shape == (count,):
         return column
@@ -58,6 +62,7 @@ class LeafCheck:
         self.leaf, space = leaf, leaf.space
         self._shape, self._dtype = space.shape, space.dtype
         self.is_discrete = not isinstance(space, Box | MultiBinary)
+        self._is_whole_box = isinstance(space, Box) and not leaf.path
         self.limits: tuple[Any, Any] | None = None  # of whole numbers
         if self.is_discrete:
             counts, starts = (np.reshape(numbers, space.shape) for numbers in choices(space))
@@ -76,6 +81,14 @@ class LeafCheck:
 
     def batch(self, observations: Any, count: int) -> NDArray[Any]:
         """The same from a list of observations, or from a tree of arrays with a row per env."""
+        if self._is_whole_box:  # the usual case, which passes at a glance
+            try:
+                array = np.asarray(observations)
+                if array.dtype is self._dtype and array.shape == (count, *self._shape):
+                    return array
+                observations = array if array.dtype.kind in _NUMBERS else observations
+            except (ValueError, TypeError, RuntimeError):
+                pass
         is_listed = isinstance(observations, list)
         try:
             values = observations
@@ -140,11 +153,11 @@ class ObservationCheck:
         # The usual observations, which pass at a glance.
         is_int = isinstance(space, Discrete) and space.dtype == np.int64
         self._ints = range(int(space.start), int(space.start + space.n)) if is_int else range(0)
-        self._array = (space.dtype, space.shape) if isinstance(space, Box) else None
+        self._dtype, self._shape = space.dtype if isinstance(space, Box) else None, space.shape
 
     def __call__(self, observation: Any) -> Any:
         if type(observation) is np.ndarray:
-            if (observation.dtype, observation.shape) == self._array:
+            if observation.dtype is self._dtype and observation.shape == self._shape:
                 return observation
         elif type(observation) in (int, np.int64) and int(observation) in self._ints:
             return observation
@@ -169,4 +182,4 @@ def _numbers(values: Any) -> NDArray[Any] | None:
             array = np.array(array.tolist())
     except (ValueError, TypeError, RuntimeError):
         return None
-    return array if array.dtype.kind in "biuf" else None
+    return array if array.dtype.kind in _NUMBERS else None

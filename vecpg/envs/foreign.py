@@ -23,10 +23,10 @@ def layers_of(env: Any) -> Iterator[Any]:
     yield env
     if isinstance(env, gym.Wrapper | VectorWrapper):
         yield from layers_of(env.env)
-    elif "venv" in getattr(env, "__dict__", ()):  # Stable-Baselines3's
-        yield from layers_of(env.venv)
     elif isinstance(env, _Lookalike):
         yield from env.older_layers
+    elif hasattr(env, "venv"):  # Stable-Baselines3's
+        yield from layers_of(env.venv)
 
 
 def innermost(env: Any) -> Any:
@@ -94,6 +94,8 @@ def _takes_seed(reset: Any) -> bool:
 
 def timeout_marks(infos: Any, keys: tuple[str, ...]) -> list[Any]:
     """Each batch of marks that a vector env's infos have."""
+    if not keys:
+        return []
     places = infos, entry(infos, "final_info") if isinstance(infos, Mapping) else None
     found = (entry(place, key) for place in places if place is not None for key in keys)
     return [marks for marks in found if marks is not None]
@@ -166,7 +168,9 @@ def with_two_flags(result: Any, truncated: Any) -> tuple[Any, ...]:
 class _Lookalike(gym.Env[Any, Any]):
     def __init__(self, env: Any) -> None:
         self.older_layers = [env]  # gym's wrappers also keep the next layer in `env`
-        while hasattr(inner := getattr(self.older_layers[-1], "__dict__", {}).get("env"), "step"):
+        while hasattr(inner := getattr(self.older_layers[-1], "env", None), "step"):
+            if any(inner is layer for layer in self.older_layers):
+                break
             self.older_layers.append(inner)
         self.observation_space, self.action_space = single_spaces(env)
         for name in ("reset", "step", "render", "close"):

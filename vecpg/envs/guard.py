@@ -4,6 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
+from numpy import ndarray
 
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.checks import ObservationCheck, checked_reward
@@ -49,6 +50,8 @@ class _Guard:
         self._actions = ActionCodec(env.action_space) if self._reads_masks else None
         self._mask_source: str | None = None
         self._has_started = False
+        self._usual_dtype: Any = None
+        self._shape = self._space.shape
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         try:
@@ -56,6 +59,8 @@ class _Guard:
             if self._reads_masks and not self._has_started:
                 has_method = self._env.has_wrapper_attr(MASK_METHOD)
                 self._mask_source = mask_source(self._space, info, has_method)
+            if not self._has_started and self._mask_source != IN_INFO:
+                self._usual_dtype = isinstance(self._space, gym.spaces.Box) and self._space.dtype
             self._has_started, self._first = True, self._checked(observation)
             return self._first, self._mask_info(info)
         except ENV_FAULTS as error:
@@ -64,14 +69,19 @@ class _Guard:
     def step(self, action: Any) -> Any:
         try:
             observation, reward, terminated, truncated, info = self._env.step(action)
-            if type(reward) is not float:
-                reward = checked_reward(reward)
+            if (  # the usual step, which needs no further look
+                type(observation) is ndarray
+                and observation.dtype is self._usual_dtype
+                and observation.shape == self._shape
+                and type(reward) is float
+                and not (terminated or truncated or info)
+            ):
+                return observation, reward, False, False, {}
+            reward = checked_reward(reward)
             if info and self._reads_masks and not self._mask_source and has_mask(info):
                 raise late_mask()
             if not (terminated or truncated):
-                observation = self._checked(observation)
-                info = self._mask_info(info) if self._mask_source else {}
-                return observation, reward, False, False, info
+                return self._checked(observation), reward, False, False, self._mask_info(info)
             # A terminal observation is never read, and may be anything. A timeout's is copied, as
             # the reset may write into the same array.
             final = self._first if terminated else deepcopy(self._checked(observation))

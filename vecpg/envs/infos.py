@@ -23,6 +23,8 @@ TIMEOUT_KEYS = "is_timeout", "time_outs", "TimeLimit.truncated"
 
 _NOT_FIGURES = {MASK_KEY, *FINAL_KEYS, *TIMEOUT_KEYS, "final_info", "env_id", "players"}
 _MOST_FIGURES = 100
+_SEQUENCES = list, tuple, np.ndarray
+_MAPPINGS = dict, Mapping  # the first is far quicker to test for
 
 
 def takes_masks(action_space: Space[Any]) -> bool:
@@ -39,7 +41,7 @@ def mask_source(observation_space: Space[Any], info: Any, has_method: bool) -> s
 
 
 def has_mask(info: Any) -> bool:
-    return isinstance(info, dict | Mapping) and MASK_KEY in info
+    return isinstance(info, _MAPPINGS) and MASK_KEY in info
 
 
 def mask_of(env: Any, source: str | None, observation: Any, info: Any) -> Any:
@@ -61,10 +63,13 @@ def late_mask() -> Misfit:
 
 def entry(infos: Any, *keys: str) -> Any:
     """A vector env's batch under the first of `keys` that it has, or None."""
-    if isinstance(infos, list | tuple | np.ndarray):
+    if isinstance(infos, _SEQUENCES):
         own = [entry(info or {}, *keys) for info in infos]
         return own if any(value is not None for value in own) else None
-    return next((infos[key] for key in keys if key in infos), None)
+    for key in keys:
+        if key in infos:
+            return infos[key]
+    return None
 
 
 def figures(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
@@ -81,7 +86,7 @@ def figures(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, An
 def numbers_in(info: Any) -> dict[str, float]:
     """The figures in one env's info, by name."""
     numbers = {}
-    for name, value, _ in figures(info) if isinstance(info, dict | Mapping) else ():
+    for name, value, _ in figures(info) if isinstance(info, _MAPPINGS) and info else ():
         value = value.item() if getattr(value, "shape", None) == () else value
         if isinstance(value, float | Real):
             numbers[name] = float(value)
@@ -127,7 +132,7 @@ class Tally(dict[str, tuple[float, float]]):
 
     def add_batch(self, infos: Any, ended: Any) -> None:
         """From a vector env's infos, for the envs that are flagged."""
-        if not isinstance(infos, Mapping):
+        if not isinstance(infos, _MAPPINGS):
             for env in ended.nonzero()[0]:
                 self.add_episode(infos[env].get("final_info", infos[env]) or {})
         elif "final_info" in infos:

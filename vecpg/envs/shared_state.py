@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property, partial
-from types import CodeType, FunctionType, MappingProxyType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -25,7 +25,8 @@ from vecpg.envs.global_generators import is_global
 from vecpg.envs.registry import load_entry_point
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_IMMUTABLE = int, float, str, bytes, type(None), type, FunctionType, ModuleType
+_CODE = type, FunctionType, BuiltinFunctionType, ModuleType, property, staticmethod, classmethod
+_IMMUTABLE = *_CODE, int, float, str, bytes, type(None)
 # Gymnasium and Python write into these themselves.
 _IGNORED_ATTRIBUTES = "metadata", "_abc_impl", "_value2member_map_"
 _CACHED_FUNCTION: Any = type(cache(int))
@@ -36,6 +37,7 @@ class _Variable(NamedTuple):
     read: Callable[[], Any]
     value: Any
     checksum: int | None  # None for a value that cannot be copied, such as a connection
+    is_immutable: bool
 
 
 class SharedState:
@@ -74,10 +76,9 @@ class SharedState:
 
     def changed(self) -> str | None:
         """The name of something that has changed since the snapshot."""
-        for name, read, before, checksum in self._variables.values():
+        for name, read, before, checksum, is_immutable in self._variables.values():
             value = read()
-            is_same = value is before and isinstance(value, _IMMUTABLE)
-            if not is_same and _checksum(value, lambda _: None) != checksum:
+            if (value is not before or not is_immutable) and _checksum(value, id) != checksum:
                 return name
         return None
 
@@ -87,11 +88,10 @@ class SharedState:
             if self._variables[name].value is value:
                 return
             name += "'"
-        checksum = _Checksum()
-        self._variables[name] = _Variable(
-            name, read, value, _checksum(value, self._found, checksum)
-        )
-        self.microseconds += 0.1 if isinstance(value, _IMMUTABLE) else checksum.microseconds
+        checksum, is_immutable = _Checksum(), _is_immutable(value)
+        number = _checksum(value, self._found, checksum)
+        self._variables[name] = _Variable(name, read, value, number, is_immutable)
+        self.microseconds += 0.1 if is_immutable else checksum.microseconds
 
     def _found(self, value: Any) -> None:
         if id(value) not in self._seen:
@@ -124,7 +124,7 @@ class SharedState:
         elif not (is_users or (self._whole_packages and self._covers(kind.__module__))):
             return
         self.has_user_code |= is_users
-        self._watch(kind.__qualname__, lambda: " ".join(_attribute_names(kind)))
+        self._watch(kind.__qualname__, _AttributeNames(kind).read)
         for name in _attribute_names(kind):
             self._watch(f"{kind.__qualname__}.{name}", partial(vars(kind).get, name))
         for base in kind.__bases__:
@@ -138,10 +138,9 @@ class SharedState:
             return
         self.has_user_code |= not is_installed(module)
         self.functions.append(function)
-        if function.__defaults__ or function.__kwdefaults__ or vars(function):
-            self._watch(
-                name, lambda: (function.__defaults__, function.__kwdefaults__, vars(function))
-            )
+        for field in ("__defaults__", "__kwdefaults__", "__dict__"):
+            if getattr(function, field):
+                self._watch(f"{name}.{field}", partial(getattr, function, field))
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for variable, cell in cells:
             self._watch(f"{variable} in {name}", partial(_contents, cell))
@@ -185,6 +184,30 @@ def _attribute_names(kind: type) -> list[str]:
     ]
 
 
+class _AttributeNames:
+    """A class's, which change as it gains or loses one."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind, self._count, self._names = kind, -1, ""
+
+    def read(self) -> str:
+        if (count := len(vars(self._kind))) != self._count:
+            self._count, self._names = count, " ".join(_attribute_names(self._kind))
+        return self._names
+
+
+def _is_immutable(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_immutable, value))
+    return isinstance(value, _IMMUTABLE) and not _is_bound_to_data(value)
+
+
+def _is_bound_to_data(value: Any) -> bool:
+    """Such as `append` of a list."""
+    is_builtin = isinstance(value, BuiltinFunctionType)
+    return is_builtin and not isinstance(value.__self__, ModuleType | None)
+
+
 def _cached_results(function: Any) -> list[Any]:
     """What `functools.cache` holds now. Results that it adds later are no change of state."""
     held = (part for part in gc.get_referents(function) if part is not vars(function))
@@ -222,7 +245,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _checksum(
-    value: Any, found: Callable[[Any], None], checksum: "_Checksum | None" = None
+    value: Any, found: Callable[[Any], object], checksum: "_Checksum | None" = None
 ) -> int | None:
     """Of the value's pickle, which is never stored. `found` gets the code and generators in it."""
     checksum = checksum or _Checksum()
@@ -242,7 +265,7 @@ class _Checksum:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, checksum: _Checksum, found: Callable[[Any], None]) -> None:
+    def __init__(self, checksum: _Checksum, found: Callable[[Any], object]) -> None:
         super().__init__(checksum, protocol=5)
         self._checksum, self._found = checksum, found
 

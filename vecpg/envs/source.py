@@ -128,7 +128,7 @@ class EnvSource:
             maker = self.guarded(lambda: tuple(map(load_entry_point, entry_points)), None)
             kwargs.append(spec.kwargs)
         layers = (type(layer) for env in envs for layer in layers_of(env))
-        classes = [kind for kind in dict.fromkeys(layers) if kind.__module__[:6] != "vecpg."]
+        classes = tuple(kind for kind in dict.fromkeys(layers) if kind.__module__[:6] != "vecpg.")
         return SharedState(
             whole_packages,
             function=maker,

@@ -1,10 +1,11 @@
 """Building gymnasium's vector envs: sync, async and native."""
 
 from functools import partial
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from vecpg.envs import atari
 from vecpg.envs.asynchronous import WatchedAsync
@@ -23,8 +24,8 @@ _MOST_PROCESSES = 256
 def build_sync(source: EnvSource, num_envs: int, autoreset: str) -> VectorAdapter:
     made = EnvGroup.made(source, range(num_envs)).envs
     makers = [partial(GuardedEnv, env, index, source.reads_masks) for index, env in enumerate(made)]
-    envs = SyncVectorEnv(makers, autoreset_mode=_mode(autoreset))
-    return adapt(envs, autoreset, envs.close, reads_masks=source.reads_masks)
+    envs = SyncVectorEnv(makers, copy=False, autoreset_mode=_mode(autoreset))
+    return _adapted(envs, autoreset, source)
 
 
 def require_few_processes(num_envs: int) -> None:
@@ -41,7 +42,13 @@ def build_async(
     """This process makes no env, so it needs their `description`."""
     makers = [partial(_make_alone, source, index) for index in range(num_envs)]
     envs = WatchedAsync(makers, _mode(autoreset), description)
-    return adapt(envs, autoreset, envs.close, reads_masks=source.reads_masks)
+    return _adapted(envs, autoreset, source)
+
+
+def _adapted(envs: VectorEnv[Any, Any, Any], autoreset: str, source: EnvSource) -> VectorAdapter:
+    adapter = adapt(envs, autoreset, envs.close, reads_masks=source.reads_masks)
+    adapter.timeout_keys = ()  # each env has turned its own marks into flags
+    return adapter
 
 
 def _make_alone(source: EnvSource, index: int) -> GuardedEnv:

@@ -97,7 +97,7 @@ class Learner:
 
         `progress` runs from 0 to 1 over training, and anneals the learning rates.
         """
-        with self.holding():
+        with self._engine.holding():
             losses = self._update(buffer, progress)
         if self._normalises and (codec := self.policy.observation_codec).has_high_precision:
             self.policy.observation_normaliser.recentre(codec.high_precision)
@@ -274,8 +274,13 @@ class Learner:
             totals = totals + self._engine.train(batch, self._objective, actor, critic)
             self.gradient_steps += len(actor.bounds) - 1
         if self._log_std is not None and self._log_std.requires_grad:
-            self._log_std.data.clamp_(max=self._max_log_std)
+            self._limit_std(self._log_std)
         return totals
+
+    def _limit_std(self, log_std: torch.Tensor) -> None:
+        # A look at the numbers is quicker than a torch operation, but a GPU would have to wait.
+        if not log_std.is_cpu or max(log_std.tolist()) > math.log(_MAX_STD):
+            log_std.data.clamp_(max=self._max_log_std)
 
     def _losses(self, figures: list[float]) -> Losses:
         *totals, terminal, last_value, blind, count, variance, target_variance = figures

@@ -158,8 +158,10 @@ def _measure(data: Floats2D, rows: Rows, first: int, bounds: Doubles2D, batch: D
         for i in range(size):
             distance_sum = square_sum = 0.0
             start, least, most = starts[i], low[i], high[i]
+            is_bounded = most < np.inf
             for row in rows:
-                distance = formulas.clip(np.float64(data[row, first + i]), least, most) - start
+                value = np.float64(data[row, first + i])
+                distance = (formulas.clip(value, least, most) if is_bounded else value) - start
                 distance_sum, square_sum = distance_sum + distance, square_sum + distance**2
             distances[i], squares[i] = distance_sum, square_sum
     else:

@@ -72,7 +72,8 @@ class StepSampler:
                     rows[~valid, codec.state] = 0
             if endings:
                 finals += self._record(step, endings, rows)
-                tally.merge(endings.tally)
+                if endings.tally:
+                    tally.merge(endings.tally)
                 if playing is not None:
                     playing = self._playing = playing > (endings.terminated | endings.truncated)
         return Harvest(finals, tally)

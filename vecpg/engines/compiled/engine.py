@@ -1,7 +1,7 @@
 """The compiled engine: Numba kernels that work in place on the policy's torch parameters."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ from vecpg.threads import Job, run_together
 
 _train, _apply = unchecked(training.train), unchecked(training.apply)
 _estimate = unchecked(training.estimate)
+_ALREADY_HOLDING = nullcontext()
 
 
 class CompiledEngine:
@@ -48,16 +49,20 @@ class CompiledEngine:
         self._cores, self._team, self.actor.on_refresh = cores, team, self._refresh
         self._is_holding = False
 
+    def holding(self) -> AbstractContextManager[None]:
+        return _ALREADY_HOLDING if self._is_holding else self._hold()
+
     @contextmanager
-    def holding(self) -> Iterator[None]:
-        was_holding, self._is_holding = self._is_holding, True
+    def _hold(self) -> Iterator[None]:
+        self._actor.adopt()
+        self._critic.adopt()
+        self._is_holding = self._actor.is_held = self._critic.is_held = True
         try:
             yield
         finally:
-            self._is_holding = was_holding
-            if not was_holding:
-                self._actor.make_contiguous()
-                self._critic.make_contiguous()
+            self._is_holding = self._actor.is_held = self._critic.is_held = False
+            self._actor.make_contiguous()
+            self._critic.make_contiguous()
 
     def _refresh(self) -> None:
         self._actor.adopt()
@@ -80,7 +85,6 @@ class CompiledEngine:
         work = [(self._actor, actor), (self._critic, critic)]
         for trainee, _ in work:
             trainee.adopt()
-            trainee.follow_freezing()
             trainee.part(0)[1].totals.fill(0)
         if self._team.size > 1:
             self._train_with_team(batch, objective, work)
@@ -140,6 +144,7 @@ class _Trainee:
         self._parameters = list(module.parameters())
         moments = aligned_zeros(self.size), aligned_zeros(self.size)
         self._adam = training.Adam(*moments, zeros_apart(1, np.int64), aligned_zeros(0))
+        self.is_held = False  # while the engine knows that no one else touches the parameters
         self._are_trained = [True] * len(self._parameters)
         self._parts: list[tuple[Network, training.Workspace]] = []
         self.gradient = self.part(0)[1].gradient
@@ -161,6 +166,9 @@ class _Trainee:
 
     def adopt(self) -> None:
         """Move the parameters into the flat vector, unless they are there: one set of weights."""
+        if self.is_held:
+            return
+        self._follow_freezing()
         addresses = list(map(torch.Tensor.data_ptr, self._parameters))
         if addresses == self._addresses:
             return
@@ -178,7 +186,7 @@ class _Trainee:
                 copy[...] = self._views[index]
                 parameter.data = torch.from_numpy(copy)
 
-    def follow_freezing(self) -> None:
+    def _follow_freezing(self) -> None:
         are_trained = [parameter.requires_grad for parameter in self._parameters]
         if are_trained != self._are_trained:
             self._are_trained, flags = are_trained, aligned_zeros(self.size)
