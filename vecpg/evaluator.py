@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+from vecpg.config import flag
 from vecpg.envs.asynchronous import FORKS
 from vecpg.envs.autoreset import stated_mode
 from vecpg.envs.interface import Envs
@@ -59,7 +60,7 @@ class Evaluator:
                 if not workers or self._is_separate or source.prefers_native or self._count == 1:
                     envs = stack.enter_context(self._opened(self._count))
                 elif was_auto:
-                    placed = place(source, self._count, min(workers, self._count), False)
+                    placed = place(source, self._count, min(workers, self._count), in_loop=False)
                     envs = stack.enter_context(closing(placed.envs))
                 else:
                     envs = stack.enter_context(closing(self._in_workers(self._count)))
@@ -106,9 +107,7 @@ class Evaluator:
     def _check_made(self, is_in_training: bool) -> None:
         for name in ("eval_env_kwargs", "eval_wrappers"):
             if getattr(self._config, name):
-                raise InputError(
-                    f"--{name.replace('_', '-')} cannot change an env that is already made"
-                )
+                raise InputError(f"{flag(name)} cannot change an env that is already made")
         if is_in_training:
             require_reachable(self._limit, self._setup.envs.current.description.time_limit)
             if self._config.eval_every:

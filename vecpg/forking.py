@@ -81,7 +81,7 @@ class Resources:
         self._children, self._threads = len(process.children()), process.num_threads()
         self._exit_handlers = atexit._ncallbacks()
 
-    def gained(self, may_have_imported: bool) -> str | None:
+    def gained(self, may_have_imported: bool = False) -> str | None:
         """What this process has more of now. A library's own threads and handlers do no harm."""
         now = Resources()
         if now._children > self._children:

@@ -22,9 +22,10 @@ _SECONDS_FOR_LOCK = 10
 
 
 class _Generator(Protocol):
-    def get_state(self) -> Any: ...
-    def set_state(self, state: Any, /) -> Any: ...
-    def manual_seed(self, seed: int, /) -> Any: ...
+    def swap(self, state: Any) -> Any:
+        """Take on `state`, and return the state before."""
+
+    def seeded_state(self, seed: int) -> Any: ...
 
 
 class GlobalStreams:
@@ -33,27 +34,26 @@ class GlobalStreams:
     def __init__(self, seed: int) -> None:
         torch = sys.modules.get("torch")
         self._generators: list[_Generator] = [_PYTHON, _NUMPY]
-        self._generators += [torch.default_generator] if torch else []
-        self._waits, self._is_locked = True, False
+        self._generators += [_TorchGenerator(torch)] if torch else []
+        self._waits = True
         self.seed(seed)
 
     def __bool__(self) -> bool:
         return bool(self._generators)
 
     def __enter__(self) -> None:
-        self._lock()
+        self._is_locked = _lock.acquire(False) or self._wait_for_lock()
         self._swap()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._swap()
-        self._unlock()
+        if self._is_locked:
+            _lock.release()
 
     def seed(self, seed: int) -> None:
-        self._states = [generator.get_state() for generator in self._generators]
-        with self:
-            for generator in self._generators:
-                generator.manual_seed(seed)
-        self._seeded_states = self._states
+        with self._locked():
+            self._seeded_states = [generator.seeded_state(seed) for generator in self._generators]
+        self._states = list(self._seeded_states)
 
     @contextmanager
     def in_effect(self) -> Iterator[None]:
@@ -79,29 +79,27 @@ class GlobalStreams:
         pairs = enumerate(zip(self._states, self._seeded_states, strict=True))
         used = [index for index, (state, seeded) in pairs if not _are_equal(state, seeded)]
         self._generators = [self._generators[index] for index in used]
-        self._states = self._seeded_states = [self._states[index] for index in used]
+        self._states = [self._states[index] for index in used]
+        self._seeded_states = [None] * len(used)
 
     def _swap(self) -> None:
-        outgoing = []
-        for generator, state in zip(self._generators, self._states, strict=True):
-            outgoing.append(generator.get_state())
-            generator.set_state(state)
-        self._states = outgoing
+        states, index = self._states, 0
+        for generator in self._generators:  # twice for each step of an env, so without enumerate
+            states[index] = generator.swap(states[index])
+            index += 1  # noqa: SIM113
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        self._lock()
+        is_locked = _lock.acquire(False) or self._wait_for_lock()
         try:
             yield
         finally:
-            self._unlock()
+            if is_locked:
+                _lock.release()
 
-    def _lock(self) -> None:
-        self._waits = self._is_locked = self._waits and _lock.acquire(True, _SECONDS_FOR_LOCK)
-
-    def _unlock(self) -> None:
-        if self._is_locked:
-            _lock.release()
+    def _wait_for_lock(self) -> bool:
+        self._waits = self._waits and _lock.acquire(timeout=_SECONDS_FOR_LOCK)
+        return self._waits
 
 
 def seed_process(seed: int) -> None:
@@ -139,14 +137,15 @@ class _PythonGenerator:
         header, end = object.__basicsize__, random.Random.__mro__[1].__basicsize__
         self._memory = _memory_at(id(self.instance) + header, end - header)
 
-    def get_state(self) -> tuple[bytes, float | None]:
-        return self._memory.tobytes(), self.instance.gauss_next
-
-    def set_state(self, state: tuple[bytes, float | None]) -> None:
+    def swap(self, state: tuple[bytes, float | None]) -> tuple[bytes, float | None]:
+        before = self._memory.tobytes(), self.instance.gauss_next
         self._memory[:], self.instance.gauss_next = state
+        return before
 
-    def manual_seed(self, seed: int) -> None:
+    def seeded_state(self, seed: int) -> tuple[bytes, float | None]:
+        before = self._memory.tobytes(), self.instance.gauss_next
         self.instance.seed(seed)
+        return self.swap(before)
 
 
 class _NumPyGenerator:
@@ -156,16 +155,29 @@ class _NumPyGenerator:
         self._bits = np.random.MT19937(0)
         self._memory = _memory_at(self._bits.ctypes.state_address, _MT19937_BYTES)
 
-    def get_state(self) -> tuple[bytes, Any]:
-        return self._memory.tobytes(), mtrand.get_bit_generator()
-
-    def set_state(self, state: tuple[bytes, Any]) -> None:
+    def swap(self, state: tuple[bytes, Any]) -> tuple[bytes, Any]:
+        before = self._memory.tobytes(), mtrand.get_bit_generator()
         self._memory[:] = state[0]
         mtrand.set_bit_generator(state[1])
+        return before
 
-    def manual_seed(self, seed: int) -> None:
-        mtrand.set_bit_generator(self._bits)
+    def seeded_state(self, seed: int) -> tuple[bytes, Any]:
+        before = self.swap((self._memory.tobytes(), self._bits))
         np.random.seed((seed ^ 0x9E3779B9) % 2**32)  # torch's stream for `seed` would be the same
+        return self.swap(before)
+
+
+class _TorchGenerator:
+    def __init__(self, torch: Any) -> None:
+        self._generator, self._kind = torch.default_generator, torch.Generator
+
+    def swap(self, state: Any) -> Any:
+        before = self._generator.get_state()
+        self._generator.set_state(state)
+        return before
+
+    def seeded_state(self, seed: int) -> Any:
+        return self._kind().manual_seed(seed).get_state()
 
 
 def _renew_lock() -> None:

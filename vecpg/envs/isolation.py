@@ -36,7 +36,7 @@ class IsolatedEnv(Transparent):
                 "the env's function returned an env that is already in use, and one env cannot be "
                 "stepped as many. Make a new env inside the function, as in lambda: MyEnv()."
             )
-        self._vecpg_streams: GlobalStreams | None = None
+        self._vecpg_streams: Any = None  # from the first reset on
         self._vecpg_steps, self._vecpg_has_ended, self._vecpg_is_watched = 0, False, True
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -51,7 +51,6 @@ class IsolatedEnv(Transparent):
             return self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Any:
-        assert self._vecpg_streams is not None
         with self._vecpg_streams:
             result = self.env.step(action)
         if self._vecpg_is_watched:

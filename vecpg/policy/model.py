@@ -51,7 +51,7 @@ class Model(nn.Module):
 
     With a `time_limit` it observes the time left, as `finite-horizon` training needs, and when
     `masked` it needs a mask at every step. `encoder`, `actor` and `critic` are a user's modules,
-    or functions that make them.
+    or functions that make them. `initialise=False` saves time where weights will be loaded.
     """
 
     def __init__(
@@ -73,6 +73,7 @@ class Model(nn.Module):
         actor: Module = None,
         critic: Module = None,
         seed: int = 0,
+        initialise: bool = True,
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
@@ -108,7 +109,7 @@ class Model(nn.Module):
             self.own_modules = tuple(modules)
             self._take_over(list(modules.values()))
             try:
-                self._build(modules, own)
+                self._build(modules, own, initialise)
             except VecpgError:
                 raise
             except Exception as error:
@@ -151,7 +152,9 @@ class Model(nn.Module):
         while self._users_tensors:
             _owners.pop(id(self._users_tensors.pop()), None)
 
-    def _build(self, modules: dict[str, nn.Module], options: dict[str, Any]) -> None:
+    def _build(
+        self, modules: dict[str, nn.Module], options: dict[str, Any], initialise: bool
+    ) -> None:
         actions, own = self.action_codec, ("actor" in modules, "critic" in modules)
         memory = options["memory"], options["memory_size"]
         self.trunk = Trunk(self.observation_codec, modules.get("encoder"), *memory, own)
@@ -159,7 +162,9 @@ class Model(nn.Module):
 
         def network(role: str, blank: Any, hidden: Any, outputs: int, gaussians: int) -> Network:
             if role not in modules:
-                return MLP([blank.shape[1], *hidden, outputs], self.activation, gaussians)
+                return MLP(
+                    [blank.shape[1], *hidden, outputs], self.activation, gaussians, initialise
+                )
             made = OwnNetwork(modules[role], role, outputs, gaussians)
             made(blank)  # which checks it, and sizes any lazy layer
             return made

@@ -49,12 +49,16 @@ class MLP(Network):
     statistics and still be on-policy, and a new critic adds no noise of its own to the targets.
     """
 
-    def __init__(self, sizes: Sequence[int], activation: str, gaussians: int = 0) -> None:
+    def __init__(
+        self, sizes: Sequence[int], activation: str, gaussians: int = 0, initialise: bool = True
+    ) -> None:
         super().__init__(gaussians)
         self.sizes = list(sizes)
         self.activation = {"tanh": _tanh, "relu": torch.relu}[activation]
         self._linear = [nn.Linear(*shape, dtype=torch.float32) for shape in pairwise(sizes)]
         self.layers = nn.ModuleList(self._linear)
+        if not initialise:
+            return
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
         for layer in self._linear[:-1]:

@@ -52,7 +52,7 @@ def load(
     _require_modules(archive, [role for role in modules if modules[role] is not None], file)
     with suppress(InputError):  # the policy then takes the module itself
         modules = copied(modules)
-    policy = Policy(**blueprint | modules)
+    policy = Policy(**blueprint | modules, initialise=False)
     _fill(policy, archive, file)
     policy.run_dir = Path(path) if Path(path).is_dir() else None
     return policy

@@ -45,11 +45,11 @@ def place(
     state = source.shared_state(envs)
     source.make_more(envs, range(1, 2))
     is_counting = state.changed()  # such as a number for each env, which workers would repeat
-    if not (obstacle := _obstacle(envs, state, owned or before.gained(False))):
+    if not (obstacle := _obstacle(envs, state, owned or before.gained())):
         source.make_more(envs, range(2, num_envs))
-        if not (obstacle := _obstacle(envs, state, before.gained(False))):
+        if not (obstacle := _obstacle(envs, state, before.gained())):
             state = source.shared_state(envs, whole_packages=True) if in_loop else state
-            pool = WorkerPool(source, num_envs, workers, True, envs)
+            pool = WorkerPool(source, num_envs, workers, fork=True, made=envs)
             pool.snapshot_shared_state()
             return Placed(pool, None, state)
 
@@ -85,7 +85,7 @@ def _new_interpreters(
     """None if their state differs or they fail. A real fault then recurs in this process."""
     with suppress(VecpgError):
         require_portable(source, "")
-        pool = WorkerPool(source, num_envs, workers, False)
+        pool = WorkerPool(source, num_envs, workers, fork=False)
         if forking.is_command or pool.checksums_of_packages() == state.checksums:
             pool.snapshot_shared_state()
             return pool
