@@ -158,7 +158,7 @@ def _work(pipe: Any, host: Host) -> None:
 def run_forked(pipe: Any, memory_handle: int, parent_id: int, payload: Any) -> None:
     def wait_for_parent() -> None:  # later forks would hold a pipe from the parent open
         while os.getppid() == parent_id:
-            time.sleep(0.1)
+            time.sleep(1)  # rarely, as each look takes the GIL from the envs
 
     gc.freeze()  # the parent's garbage and exit handlers are the parent's to deal with
     os.setsid()  # away from the terminal's Ctrl-C: the parent ends its workers
