@@ -88,7 +88,7 @@ def solve_exactly(task: tabular.Task, policy: vecpg.Policy, limit: int) -> dict[
     """The greedy policy's returns, and the critic's error for the policy that it was fitted to."""
     count = len(task.rewards)
     states, left = np.tile(np.arange(count), limit), np.repeat(np.arange(limit) + 1, count)
-    rows = policy.observation_codec.encode(states, left)
+    rows = policy.observation_codec.encode(states, len(states), origin=None, steps_left=left)
     with torch.no_grad():
         features = formulas.normalised(
             torch.from_numpy(rows), *policy.observation_normaliser.numbers
