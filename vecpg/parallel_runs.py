@@ -80,9 +80,8 @@ class _Runner:
             return self.snapshot(whole_packages=True).checksums
         state = self.snapshot()
         result = self.run(function, *arguments)
-        return (
-            ResultBeforeRestart(result) if state.changed() else result
-        )  # the next run must not see that
+        # The next run must not see what this one wrote to shared state.
+        return ResultBeforeRestart(result) if state.changed() else result
 
     def snapshot(self, whole_packages: bool = False) -> SharedState:
         return self._source.shared_state((), whole_packages, **self._code)
