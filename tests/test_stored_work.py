@@ -11,7 +11,7 @@ import pytest
 import sample_runs
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
-from helpers import ROOT, files_in, train, trained, trainer, weights
+from helpers import ROOT, files_in, python, train, trained, trainer, weights
 from torch import nn
 from toy_envs import Endless, Faulty, probe
 
@@ -52,6 +52,17 @@ def test_a_save_that_fails_after_break_is_raised_at_the_next_use(use, monkeypatc
     monkeypatch.setattr(store, "write_archive", vecpg.files.write_archive)
     assert list(run)[-1].steps == 32
     assert np.array_equal(weights(vecpg.load(RUN)), weights(run.policy))
+
+
+def test_a_loop_that_is_open_when_python_exits_is_saved():
+    script = f"""
+import toy_envs, vecpg
+loop = iter(vecpg.Trainer(toy_envs.probe, run_dir="run", quiet=True, curves=False, **{SHORT}))
+next(loop)
+"""
+    assert python("-c", script).stderr == ""
+    assert read_summary(RUN)["steps"] == 8
+    assert trained(probe, resume=RUN).reports[0].steps == 16
 
 
 def test_an_evaluation_that_fails_after_break_is_raised_too():

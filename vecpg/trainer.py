@@ -1,5 +1,6 @@
 """The training loop: collect, update, report."""
 
+import atexit
 import sys
 import time
 from collections.abc import Generator, Iterator
@@ -85,6 +86,8 @@ class Trainer:
         try:
             with Interrupts(self._setup.team.size > 1) as interrupts, ExitStack() as at_end:
                 at_end.callback(self._release)
+                # Python would end a loop that is left open only once it can no longer save.
+                at_end.callback(atexit.unregister, atexit.register(self.close))
                 self._recorder.open()
                 try:
                     while not self._recorder.is_done:
