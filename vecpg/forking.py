@@ -15,6 +15,9 @@ from collections.abc import Callable
 _HARMLESS_THREADS = {"vecpg", "tqdm", "ipykernel", "IPython", "debugpy", "pydevd", "_pydevd_bundle"}
 _HARMLESS_THREADS |= {"_pydev_bundle", "tensorboard", "wandb", "sentry_sdk", "pytest_timeout"}
 
+_GAP_BYTES_PER_SIZE = 150_000  # more than importing torch leaves free in blocks of any one size
+_heap_filler: list[object] = []
+
 is_command = False  # set by the command line, before which no code of the user's has run
 
 
@@ -63,11 +66,24 @@ def settle_in_fork() -> None:
     """Hold a new fork to one core, and allow it to start processes of its own."""
     from threadpoolctl import threadpool_limits
 
+    _fill_gaps_in_heap()
     multiprocessing.current_process().daemon = False
     threadpool_limits(1)
     os.environ.update({"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ})
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
+
+
+def _fill_gaps_in_heap() -> None:
+    """Make Python take an env's short-lived objects from empty memory pools.
+
+    The parent's pools have a few free blocks each, so nearly every allocation would fill one and
+    every release reopen it. That costs a fast env 3% of its rate.
+    """
+    _heap_filler.extend(map(float, range(_GAP_BYTES_PER_SIZE // 32)))  # the smallest usual size
+    for block_size in range(48, 257, 16):
+        length = block_size - sys.getsizeof(b"")
+        _heap_filler.extend(bytes(length) for _ in range(_GAP_BYTES_PER_SIZE // block_size))
 
 
 class Resources:
