@@ -179,6 +179,15 @@ def test_new_interpreters_take_an_installed_env_only_if_it_is_unchanged(monkeypa
         assert run.config.num_workers == 0
 
 
+def test_seeds_take_turns_only_if_new_interpreters_would_see_another_env(monkeypatch, capsys):
+    monkeypatch.setattr(forking, "fork_obstacle", lambda **_: "CUDA is in use")
+    train("Acrobot-v1", num_seeds=2, quiet=False, **SHORT)
+    assert "CUDA is in use" not in capsys.readouterr().out
+    monkeypatch.setattr(AcrobotEnv, "LINK_MASS_1", 9.0)
+    train("Acrobot-v1", num_seeds=2, quiet=False, **SHORT)
+    assert "CUDA is in use" in capsys.readouterr().out
+
+
 def compiled(step):
     spaces = {"observation_space": Box(-1, 1, (1,)), "action_space": Discrete(2)}
     return vecpg.CompiledEnv(lambda state, rng: None, step, state_size=2, **spaces)

@@ -3,7 +3,6 @@
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import cloudpickle
@@ -11,7 +10,8 @@ import cloudpickle
 from vecpg import forking
 from vecpg.envs.shared_state import SharedState
 from vecpg.envs.source import EnvSource
-from vecpg.errors import InputError, VecpgError
+from vecpg.errors import InputError
+from vecpg.rollout.placement import new_interpreters_if_equal
 from vecpg.rollout.processes import Processes, ResultBeforeRestart, require_portable
 
 # A function, which is called with the env, the user's code and then the other entries.
@@ -55,13 +55,15 @@ class ParallelRuns:
         state = self._runner.snapshot(whole_packages=True)
         if state.has_user_code and not forking.is_command:
             return None
-        with suppress(VecpgError):
+
+        def start() -> Processes:
             require_portable(self._runner, "")
-            processes = Processes(count, self._runner, fork=False)
-            if forking.is_command or list(processes.map([(None,)])) == [state.checksums]:
-                return processes
-            processes.close()
-        return None
+            return Processes(count, self._runner, fork=False)
+
+        def checksums_of(processes: Processes) -> object:
+            return processes.ask("call_payload", [("checksums_of_packages",)])[0]
+
+        return new_interpreters_if_equal(start, checksums_of, state)
 
 
 def _gpu_obstacle() -> str | None:
@@ -74,14 +76,15 @@ class _Runner:
     def __init__(self, source: EnvSource, env: Any, code: dict[str, Any]) -> None:
         self._source, self._env, self._code = source, env, code
 
-    def __call__(self, function: Callable[..., Any] | None, *arguments: Any) -> Any:
-        """In a worker. Without a function, the checksums of the shared state."""
-        if function is None:
-            return self.snapshot(whole_packages=True).checksums
+    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """In a worker."""
         state = self.snapshot()
         result = self.run(function, *arguments)
         # The next run must not see what this one wrote to shared state.
         return ResultBeforeRestart(result) if state.changed() else result
+
+    def checksums_of_packages(self) -> dict[str, int | None]:
+        return self.snapshot(whole_packages=True).checksums
 
     def snapshot(self, whole_packages: bool = False) -> SharedState:
         return self._source.shared_state((), whole_packages, **self._code)

@@ -1,7 +1,9 @@
 """Where envs run: on all cores only if they behave there as in a plain loop in this process."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from vecpg import forking
 from vecpg.envs.foreign import layers_of
@@ -11,9 +13,11 @@ from vecpg.envs.shared_state import SharedState
 from vecpg.envs.source import EnvSource
 from vecpg.errors import VecpgError
 from vecpg.rollout.pool import WorkerPool
-from vecpg.rollout.processes import require_portable
+from vecpg.rollout.processes import Processes, require_portable
 
 _FOLLOWS_LOOP = "so that they follow what your loop changes"
+
+Started = TypeVar("Started", WorkerPool, Processes)
 
 
 class Placed(NamedTuple):
@@ -28,6 +32,10 @@ def named_workers(source: EnvSource, num_envs: int, workers: int) -> WorkerPool:
     # A thread that serves the envs shows as a queue or a lock that cannot be copied.
     if not (forking.fork_obstacle(minds_threads=False) or state.uncopyable):
         return WorkerPool(source, num_envs, workers, fork=True)
+    return _in_new_interpreters(source, num_envs, workers)
+
+
+def _in_new_interpreters(source: EnvSource, num_envs: int, workers: int) -> WorkerPool:
     require_portable(source, "use --vectorization sync")
     return WorkerPool(source, num_envs, workers, fork=False)
 
@@ -58,7 +66,9 @@ def place(
     if (forking.is_command or is_installed) and not is_counting:
         while envs:
             close_env(envs.pop())
-        if fresh := _new_interpreters(source, num_envs, workers, state):
+        start = partial(_in_new_interpreters, source, num_envs, workers)
+        if fresh := new_interpreters_if_equal(start, WorkerPool.checksums_of_packages, state):
+            fresh.snapshot_shared_state()
             return Placed(fresh, None, state)
     source.make_more(envs, range(len(envs), num_envs))
     return Placed(EnvGroup(envs, source.reads_masks), f"as {obstacle}")
@@ -79,15 +89,13 @@ def _obstacle(envs: list[Any], state: SharedState, owned: str | None) -> str | N
     return forking.fork_obstacle()
 
 
-def _new_interpreters(
-    source: EnvSource, num_envs: int, workers: int, state: SharedState
-) -> WorkerPool | None:
-    """None if their state differs or they fail. A real fault then recurs in this process."""
+def new_interpreters_if_equal(
+    start: Callable[[], Started], checksums_of: Callable[[Started], object], state: SharedState
+) -> Started | None:
+    """None if their shared state differs or they fail. A real fault then recurs in this process."""
     with suppress(VecpgError):
-        require_portable(source, "")
-        pool = WorkerPool(source, num_envs, workers, fork=False)
-        if forking.is_command or pool.checksums_of_packages() == state.checksums:
-            pool.snapshot_shared_state()
-            return pool
-        pool.close()
+        started = start()
+        if forking.is_command or checksums_of(started) == state.checksums:
+            return started
+        started.close()
     return None

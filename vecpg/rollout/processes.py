@@ -129,7 +129,9 @@ class Processes:
                     drawn += 1
                 while waiting and free:
                     index, arguments = waiting.popleft()
-                    self._send(free.popleft(), _message("run", arguments), index)
+                    self._send(
+                        free.popleft(), _message("call_payload", ("__call__", *arguments)), index
+                    )
                 if yielded in results:
                     yield results.pop(yielded)
                     yielded += 1

@@ -83,8 +83,8 @@ class Host:
         assert self.envs
         return self.envs.call(name, *args, **kwargs)
 
-    def run(self, *arguments: Any) -> Any:
-        return self._payload(*arguments)
+    def call_payload(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._payload, method)(*arguments)
 
     def attach(self, actor: "Actor", layout: dict[str, Any], whole_episodes: bool) -> None:
         from vecpg.rollout.buffer import RolloutBuffer  # only now is Numba needed
