@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import vecpg
-from vecpg.machine import usable_cores
-from vecpg.rollout.processes import Processes
+from vecpg.rollout.workers.processes import Processes
+from vecpg.system.machine import usable_cores
 
 ROOT = Path(__file__).parent.parent
 

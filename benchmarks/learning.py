@@ -11,9 +11,9 @@ from scipy import stats
 
 import vecpg
 from benchmarks.harness import in_parallel, print_header, print_machine, print_row, run_side
-from vecpg.runs.aggregate import curve
-from vecpg.runs.drawing import INTERVAL_NOTE, draw_band, style_axes
 from vecpg.runs.folder import read_metrics, read_summary
+from vecpg.runs.plotting.aggregate import curve
+from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, style_axes
 
 FIRST_SEED = 100  # tuning used seeds below 40
 RETURN = "charts/episodic_return"

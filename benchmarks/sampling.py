@@ -11,7 +11,7 @@ import gymnasium as gym
 
 import vecpg
 from benchmarks.harness import print_header, print_machine, print_row, scratch_trainer
-from vecpg.machine import usable_cores
+from vecpg.system.machine import usable_cores
 
 ENVS = ["CartPole-v1", "Pendulum-v1", "LunarLander-v3", "HalfCheetah-v5", "Hopper-v5"]
 PATHS = ["sync", "async", "native", "compiled", "workers"]

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.harness import median_by, print_header, print_machine, print_row, run_side
 from benchmarks.workloads import SUITES, Workload
-from vecpg.machine import usable_cores
+from vecpg.system.machine import usable_cores
 
 RATE = "steps_per_second"
 

@@ -3,7 +3,7 @@
 
 import sys
 
-from vecpg.cli import console
+from vecpg.commands.cli import console
 
 if __name__ == "__main__":
     console(["train", *sys.argv[1:]])

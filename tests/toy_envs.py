@@ -136,3 +136,10 @@ class Faulty(Endless):
 gym.register("Probe-v0", entry_point=Counter, max_episode_steps=3)
 gym.register("Endless-v0", entry_point=Endless)
 gym.register("Faulty-v0", entry_point=Faulty)
+
+
+class Bandit(Endless):
+    """Nothing carries over between its steps, so fresh episodes change nothing."""
+
+    def step(self, action):
+        return np.zeros(1, np.float32), float(action), bool(action), not action, {}

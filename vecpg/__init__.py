@@ -7,19 +7,19 @@ from vecpg.errors import DivergenceError, EnvError, InputError, RankError, Stora
 
 if TYPE_CHECKING:
     from vecpg import returns
+    from vecpg.algorithms.learner import Learner
+    from vecpg.commands.sweep import sweep
+    from vecpg.commands.train import train
     from vecpg.envs.compiled import CompiledEnv
-    from vecpg.evaluation import Evaluation, evaluate
-    from vecpg.learning.learner import Learner
     from vecpg.policy.policy import Policy
     from vecpg.policy.storage import load, save
     from vecpg.rollout.buffer import RolloutBuffer
     from vecpg.rollout.collector import Collector
-    from vecpg.runs.comparison import plot
-    from vecpg.runs.exporting import export
-    from vecpg.runs.report import Report
-    from vecpg.sweeping import sweep
-    from vecpg.trainer import Trainer
-    from vecpg.training import train
+    from vecpg.runs.export import export
+    from vecpg.runs.plotting.comparison import plot
+    from vecpg.trainer.evaluation import Evaluation, evaluate
+    from vecpg.trainer.loop import Trainer
+    from vecpg.trainer.report import Report
 
 __version__ = "0.2.0.dev0"
 __all__ = [
@@ -51,19 +51,19 @@ __all__ = [
 _MODULES = {
     "Collector": "rollout.collector",
     "CompiledEnv": "envs.compiled",
-    "Evaluation": "evaluation",
-    "Learner": "learning.learner",
+    "Evaluation": "trainer.evaluation",
+    "Learner": "algorithms.learner",
     "Policy": "policy.policy",
-    "Report": "runs.report",
+    "Report": "trainer.report",
     "RolloutBuffer": "rollout.buffer",
-    "Trainer": "trainer",
-    "evaluate": "evaluation",
-    "export": "runs.exporting",
+    "Trainer": "trainer.loop",
+    "evaluate": "trainer.evaluation",
+    "export": "runs.export",
     "load": "policy.storage",
-    "plot": "runs.comparison",
+    "plot": "runs.plotting.comparison",
     "save": "policy.storage",
-    "sweep": "sweeping",
-    "train": "training",
+    "sweep": "commands.sweep",
+    "train": "commands.train",
 }
 
 

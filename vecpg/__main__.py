@@ -1,4 +1,4 @@
-from vecpg.cli import console
+from vecpg.commands.cli import console
 
 if __name__ == "__main__":
     console()

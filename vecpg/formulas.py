@@ -1,6 +1,6 @@
 """The method's arithmetic, written once.
 
-Each function works on NumPy arrays, on torch tensors and, through `vecpg.jit`, on the
+Each function works on NumPy arrays, on torch tensors and, through `vecpg.kernels.jit`, on the
 numbers and register vectors of a compiled loop.
 """
 

@@ -15,9 +15,9 @@ import numpy as np
 from numba import types
 
 from vecpg import formulas
-from vecpg.config import TRUNCATIONS
+from vecpg.config.options import TRUNCATIONS
 from vecpg.errors import InputError
-from vecpg.jit import compile_cached, inlined
+from vecpg.kernels.jit import compile_cached, inlined
 
 __all__ = ["discounted_returns", "gae", "successor_values"]
 

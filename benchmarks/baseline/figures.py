@@ -9,8 +9,8 @@ from matplotlib.ticker import EngFormatter
 from benchmarks.baseline.variance import BASELINES
 from benchmarks.harness import print_header, print_row
 from benchmarks.sides.race import MARK
-from vecpg.runs.aggregate import curve, estimate
-from vecpg.runs.drawing import INTERVAL_NOTE, draw_band, style_axes
+from vecpg.runs.plotting.aggregate import curve, estimate
+from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, style_axes
 
 TUTORIAL = "tutorial recipe"
 _VARIANCES = {"step_variance": "one step", "episode_variance": "one episode"}

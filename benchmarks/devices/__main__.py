@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter
 
 from benchmarks.devices import sides
 from benchmarks.harness import ROOT, print_header, print_machine, print_row
-from vecpg.runs.drawing import style_axes
+from vecpg.runs.plotting.style import style_axes
 
 WIDTHS, COUNTS = [64, 256, 1024], [16, 256, 4096, 65536]
 SIDES = {

@@ -12,8 +12,8 @@ import vecpg
 from benchmarks.devices import eager
 from benchmarks.harness import scratch_trainer
 from benchmarks.workloads import Workload
-from vecpg.envs.tensor_cartpole import TensorCartPole
-from vecpg.machine import usable_cores
+from vecpg.envs.builtin.tensor_cartpole import TensorCartPole
+from vecpg.system.machine import usable_cores
 
 STEPS, EPOCHS, MINIBATCHES = 32, 4, 4
 # Updates alone. By name: the spaces, the envs, the steps, the epochs and the minibatches.

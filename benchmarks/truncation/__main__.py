@@ -14,7 +14,7 @@ from benchmarks.harness import in_parallel
 from benchmarks.truncation import figures
 from benchmarks.truncation.studies import STUDIES, Study, on_env
 from benchmarks.truncation.trials import TREATMENTS, run_trial
-from vecpg.config import ALGORITHMS, checked
+from vecpg.config.options import ALGORITHMS, checked
 
 
 def run_study(study: Study, seeds: int, episodes: int) -> figures.Rows:

@@ -12,8 +12,8 @@ from benchmarks.harness import print_header, print_row
 from benchmarks.truncation import tabular
 from benchmarks.truncation.studies import Study
 from benchmarks.truncation.trials import TREATMENTS
-from vecpg.runs.aggregate import Estimate, estimate
-from vecpg.runs.drawing import INTERVAL_NOTE, draw_band, style_axes
+from vecpg.runs.plotting.aggregate import Estimate, estimate
+from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, style_axes
 
 Rows = list[dict[str, Any]]  # one for each trial
 _MARKERS = "osD^v"

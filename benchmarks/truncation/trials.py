@@ -12,9 +12,9 @@ import vecpg
 from benchmarks.harness import scratch_trainer
 from benchmarks.truncation import tabular
 from vecpg import formulas
-from vecpg.config import TRUNCATIONS
+from vecpg.config.options import TRUNCATIONS
+from vecpg.envs.builtin.twins import twin_of
 from vecpg.envs.source import EnvSource
-from vecpg.envs.twins import twin_of
 
 RESET_BUG = "reset observation"
 TREATMENTS = (*TRUNCATIONS, RESET_BUG)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.observations import ObservationCodec, Origin
-from vecpg.jit import Doubles2D, Flags, Floats, Floats2D, Floats3D, Ints, Rows
+from vecpg.kernels.jit import Doubles2D, Flags, Floats, Floats2D, Floats3D, Ints, Rows
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5

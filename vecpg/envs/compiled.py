@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, Space
 from numpy.typing import NDArray
 
-from vecpg.config import checked
+from vecpg.config.options import checked
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.checks import LeafCheck
 from vecpg.envs.observations import ObservationCodec

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Space
 from numpy.typing import NDArray
 
-from vecpg.config import MOST_ENVS
+from vecpg.config.options import MOST_ENVS
 from vecpg.envs.checks import Misfit
 from vecpg.envs.infos import Tally
 from vecpg.errors import EnvError, InputError

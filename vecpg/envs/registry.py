@@ -19,14 +19,14 @@ import gymnasium as gym
 from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
-from vecpg.envs.global_generators import GlobalStreams
+from vecpg.envs.isolation.global_generators import GlobalStreams
 from vecpg.errors import InputError
 
 _PACKAGES = {
     "ALE/": "ale_py",
     "MiniGrid-": "minigrid",
     "BabyAI-": "minigrid",
-    "vecpg/": "vecpg.envs.tensor_cartpole",
+    "vecpg/": "vecpg.envs.builtin.tensor_cartpole",
 }
 
 

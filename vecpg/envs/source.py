@@ -11,11 +11,11 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from vecpg.config import Config
-from vecpg.envs import atari
+from vecpg.config.options import Config
+from vecpg.envs.adapters import atari
+from vecpg.envs.adapters.other_libraries import OlderApi, is_batched, layers_of
+from vecpg.envs.adapters.true_score import use_true_score
 from vecpg.envs.compiled import CompiledEnv
-from vecpg.envs.foreign import OlderApi, is_batched, layers_of
-from vecpg.envs.global_generators import GlobalStreams, branch, seed_process
 from vecpg.envs.interface import (
     ENV_FAULTS,
     SEED_OFFSET_BETWEEN,
@@ -26,10 +26,10 @@ from vecpg.envs.interface import (
     env_failure,
     env_seed,
 )
-from vecpg.envs.isolation import IsolatedEnv
+from vecpg.envs.isolation.global_generators import GlobalStreams, branch, seed_process
+from vecpg.envs.isolation.isolated_env import IsolatedEnv
+from vecpg.envs.isolation.shared_state import SharedState
 from vecpg.envs.registry import find_spec, find_wrapper, load_entry_point
-from vecpg.envs.shared_state import SharedState
-from vecpg.envs.true_score import use_true_score
 from vecpg.errors import EnvError, InputError, VecpgError
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "phys2d": "jax", "tabular": "jax"}

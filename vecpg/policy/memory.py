@@ -60,7 +60,7 @@ class Memory(nn.Module):
             state = self._advanced(inputs, stored)
             return state[:, : self.size], state
         if inputs.device.type == "cpu":
-            from vecpg.engines.compiled.recurrence import unrolled
+            from vecpg.kernels.recurrence import unrolled
 
             return unrolled(self.cell, inputs, stored, steps), None
         return self.step_by_step(inputs, stored, steps), None

@@ -11,9 +11,9 @@ import torch
 from gymnasium.spaces import Space
 from torch import Tensor, nn
 
-from vecpg.config import checked_options
+from vecpg.config.options import checked_options
 from vecpg.envs.actions import ActionCodec
-from vecpg.envs.global_generators import GlobalStreams
+from vecpg.envs.isolation.global_generators import GlobalStreams
 from vecpg.envs.observations import ObservationCodec
 from vecpg.errors import InputError, VecpgError
 from vecpg.policy.distribution import Distribution

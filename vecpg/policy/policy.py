@@ -17,7 +17,7 @@ from vecpg.errors import InputError
 from vecpg.policy.memory import State, require_state
 from vecpg.policy.model import Model
 from vecpg.policy.trunk import Inputs
-from vecpg.shares import shares
+from vecpg.system.splitting import shares
 
 _ROWS_AT_ONCE = 2048  # so that the layers' outputs stay in cache
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from vecpg import formulas
-from vecpg.envs.global_generators import GlobalStreams
+from vecpg.envs.isolation.global_generators import GlobalStreams
 from vecpg.policy.model import Model
 from vecpg.policy.networks import torch_threads
 

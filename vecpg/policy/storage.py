@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from vecpg.config import POLICY_OPTIONS, checked, checked_options
+from vecpg.config.options import POLICY_OPTIONS, checked, checked_options
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.observations import ObservationCodec, observation_parts
 from vecpg.envs.spaces import Leaf, leaves
 from vecpg.errors import InputError
-from vecpg.files import Archive, damage_in, read_archive, require, write_archive
 from vecpg.policy.model import ROLES, Module, copied, min_weights
 from vecpg.policy.policy import Policy
 from vecpg.policy.probe import differing_module, stored_probe
 from vecpg.policy.stored_spaces import describe_space, difference, flat_size, read_space
 from vecpg.runs.folder import POLICY_FILE
+from vecpg.system.files import Archive, damage_in, read_archive, require, write_archive
 
 _SPACES = "observation_space", "action_space"
 _SETTINGS = POLICY_OPTIONS - {"seed", "initial_std"} | {"time_limit", "masked"}

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from vecpg.envs.observations import image_axes
 from vecpg.envs.spaces import Leaf
-from vecpg.files import require
+from vecpg.system.files import require
 
 _FIELDS = {
     spaces.Box: ("low", "high"),

@@ -9,15 +9,15 @@ import numpy as np
 from gymnasium.spaces import Space
 from numpy.typing import ArrayLike
 
-from vecpg.config import checked
+from vecpg.config.options import checked
 from vecpg.engines.interface import Actor, Stage
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.checks import Misfit, checked_column
 from vecpg.envs.observations import ObservationCodec, Origin
 from vecpg.envs.spaces import map_leaves
 from vecpg.errors import EnvError, InputError, lacks_final, not_finite
-from vecpg.jit import Flags2D, Floats2D, Floats3D, Rows, helper, kernel, zeros_apart
-from vecpg.machine import require_memory
+from vecpg.kernels.jit import Flags2D, Floats2D, Floats3D, Rows, helper, kernel, zeros_apart
+from vecpg.system.machine import require_memory
 
 if TYPE_CHECKING:
     from vecpg.policy.policy import Policy, Sample

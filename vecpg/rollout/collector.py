@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecpg.engines.interface import Actor
-from vecpg.envs.autoreset import VectorAdapter, adapt
-from vecpg.envs.foreign import is_batched
+from vecpg.envs.adapters.autoreset import VectorAdapter, adapt
+from vecpg.envs.adapters.other_libraries import is_batched
 from vecpg.envs.interface import env_seed
 from vecpg.errors import InputError, overran
-from vecpg.files import are_numbers, require
-from vecpg.ranks import Team
 from vecpg.rollout.buffer import RolloutBuffer
 from vecpg.rollout.episodes import EpisodeStatistics
-from vecpg.rollout.sampler import Harvest, Sampler, StepSampler
+from vecpg.rollout.samplers.host import Harvest, Sampler, StepSampler
+from vecpg.system.distributed import Team
+from vecpg.system.files import are_numbers, require
 
 
 class Mark(NamedTuple):
@@ -146,7 +146,7 @@ class Collector:
             return StepSampler(envs, actor, buffer, 0, self._whole_episodes)
         if not (isinstance(envs, VectorAdapter) and hasattr(actor, "drawing")):
             raise InputError("a buffer of tensors needs a vector env, and the torch engine's actor")
-        from vecpg.rollout.device_sampler import DeviceSampler
+        from vecpg.rollout.samplers.device import DeviceSampler
 
         sampler = DeviceSampler(envs, actor, buffer, self._whole_episodes)
         self._draw_noise = partial(sampler.draw_noise)

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from vecpg.engines.placement import on_device, upload
+from vecpg.engines.torch.placement import on_device, upload
 from vecpg.envs.tensors import torch_dtype
 from vecpg.errors import EnvError, InputError
 from vecpg.policy.policy import Policy

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from vecpg.envs.infos import Tally
-from vecpg.jit import Doubles, Doubles2D, Flags2D, Floats2D, kernel
-from vecpg.ranks import ALONE, Team
+from vecpg.kernels.jit import Doubles, Doubles2D, Flags2D, Floats2D, kernel
 from vecpg.rollout.buffer import RolloutBuffer
-from vecpg.rollout.sampler import Harvest
+from vecpg.rollout.samplers.host import Harvest
+from vecpg.system.distributed import ALONE, Team
 
 _STEPS, _TERMINATED, _TRUNCATED, _RETURNS, _LENGTHS = range(5)
 

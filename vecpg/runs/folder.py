@@ -13,10 +13,10 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from vecpg.config import Config
+from vecpg.config.options import Config
+from vecpg.config.toml_file import CONFIG_FILE, write_options
 from vecpg.errors import InputError
-from vecpg.files import FORMAT_VERSION, are_numbers, replacing, require, writing
-from vecpg.runs.config_file import CONFIG_FILE, write_options
+from vecpg.system.files import FORMAT_VERSION, are_numbers, replacing, require, writing
 
 METRICS_FILE = "metrics.jsonl"
 SUMMARY_FILE = "summary.json"

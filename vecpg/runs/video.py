@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from vecpg.errors import InputError, require_extra
-from vecpg.files import writing
+from vecpg.system.files import writing
 
 # A palette per frame, so that ffmpeg need not hold the whole film to make one.
 _GIF_FILTER = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"

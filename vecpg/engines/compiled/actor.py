@@ -7,7 +7,6 @@ from typing import Any
 
 from vecpg import formulas
 from vecpg.engines.compiled.distributions import chosen_log_prob, get, put, softmax, standardise
-from vecpg.engines.compiled.functions import exp
 from vecpg.engines.compiled.network import (
     BLOCK,
     Network,
@@ -20,12 +19,13 @@ from vecpg.engines.compiled.network import (
     spare_of,
     with_own_scratch,
 )
-from vecpg.engines.compiled.simd import LANES, Pointer, Vector, at, zeros
 from vecpg.engines.interface import Stage
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.observations import ObservationCodec, Origin
 from vecpg.formulas import where
-from vecpg.jit import Doubles2D, Floats, Floats2D, helper, inlined, kernel, unchecked
+from vecpg.kernels.jit import Doubles2D, Floats, Floats2D, helper, inlined, kernel, unchecked
+from vecpg.kernels.simd import LANES, Pointer, Vector, at, zeros
+from vecpg.kernels.vector_math import exp
 
 _in_env_units = inlined(formulas.in_env_units)
 

@@ -3,11 +3,11 @@
 import math
 
 from vecpg import formulas
-from vecpg.engines.compiled.functions import exp, log
 from vecpg.engines.compiled.network import BLOCK
-from vecpg.engines.compiled.simd import LANES, Pointer, Vector, load, store, zeros
 from vecpg.formulas import where
-from vecpg.jit import inlined
+from vecpg.kernels.jit import inlined
+from vecpg.kernels.simd import LANES, Pointer, Vector, load, store, zeros
+from vecpg.kernels.vector_math import exp, log
 
 _IMPOSSIBLE = -60.0  # where `exp` saturates
 

@@ -20,12 +20,12 @@ from vecpg.engines.compiled.network import (
     with_own_scratch,
 )
 from vecpg.engines.interface import TOTALS, Batch, Moments, Objective, Plan
-from vecpg.jit import Doubles, Floats, Floats2D, Rows, unchecked, zeros_apart
+from vecpg.kernels.jit import Doubles, Floats, Floats2D, Rows, unchecked, zeros_apart
+from vecpg.kernels.threads import Job, run_together
 from vecpg.policy.networks import MLP
 from vecpg.policy.policy import Policy
-from vecpg.ranks import ALONE, Team
-from vecpg.shares import shares, threads_for
-from vecpg.threads import Job, run_together
+from vecpg.system.distributed import ALONE, Team
+from vecpg.system.splitting import shares, threads_for
 
 _train, _apply = unchecked(training.train), unchecked(training.apply)
 _estimate = unchecked(training.estimate)

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from vecpg import formulas
-from vecpg.engines.compiled.matmul import ADD, RELU, SLOPE, TANH, Matrix, matmul, transposed
-from vecpg.engines.compiled.simd import (
+from vecpg.kernels.jit import Floats, Floats2D, Ints, Ints2D, helper, inlined
+from vecpg.kernels.matmul import ADD, RELU, SLOPE, TANH, Matrix, matmul, transposed
+from vecpg.kernels.simd import (
     LANES,
     Pointer,
     at,
@@ -23,7 +24,6 @@ from vecpg.engines.compiled.simd import (
     transpose_square,
     zeros,
 )
-from vecpg.jit import Floats, Floats2D, Ints, Ints2D, helper, inlined
 
 BLOCK = 64  # rows that go through all layers together, and so stay in cache
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from vecpg import formulas
 from vecpg.engines.compiled.distributions import chosen_log_prob, get, put, softmax, standardise
-from vecpg.engines.compiled.functions import exp
 from vecpg.engines.compiled.network import (
     BLOCK,
     Network,
@@ -17,17 +16,6 @@ from vecpg.engines.compiled.network import (
     outputs_of,
     set_input,
     spare_of,
-)
-from vecpg.engines.compiled.simd import (
-    LANES,
-    Pointer,
-    Vector,
-    at,
-    lane_numbers,
-    load,
-    store,
-    total,
-    zeros,
 )
 from vecpg.engines.interface import (
     ADAM_BETAS,
@@ -42,7 +30,19 @@ from vecpg.engines.interface import (
     Plan,
 )
 from vecpg.formulas import where
-from vecpg.jit import Doubles, Floats, Floats2D, Ints, Rows, helper, inlined, kernel
+from vecpg.kernels.jit import Doubles, Floats, Floats2D, Ints, Rows, helper, inlined, kernel
+from vecpg.kernels.simd import (
+    LANES,
+    Pointer,
+    Vector,
+    at,
+    lane_numbers,
+    load,
+    store,
+    total,
+    zeros,
+)
+from vecpg.kernels.vector_math import exp
 
 _NEGLIGIBLE = 1e-30  # moments that decay below this become 0: subnormal numbers are slow
 

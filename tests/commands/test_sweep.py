@@ -1,0 +1,38 @@
+"""Searching for options."""
+
+from pathlib import Path
+
+import pytest
+from helpers import trained
+from toy_envs import Bandit
+
+import vecpg
+from vecpg.commands.cli import main
+from vecpg.config.toml_file import read_options
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+
+def test_a_sweep_finds_resumes_and_writes_a_config():
+    options = {"run_dir": "sweep", "total_timesteps": 64, "gamma": 0.5, "cores": 1, "quiet": True}
+    options |= {"seeds_per_trial": 2, "eval_episodes": 1}
+    first = vecpg.sweep(Bandit, trials=3, final_seeds=0, **options)
+    assert first.study.trials[0].params["learning_rate"] == 3e-3
+    assert "gamma" not in first.study.trials[1].params
+    result = vecpg.sweep(Bandit, trials=5, final_seeds=2, **options)
+    assert len(result.study.trials) == 5
+    assert result.study.trials[1].params == first.study.trials[1].params
+    assert result.eval_returns == [1, 1]
+    assert [path.name for path in sorted(Path("sweep").glob("*/seed-*"))] == [
+        "seed-1000",
+        "seed-1001",
+    ]
+    assert read_options(result.config_file) == result.options
+    assert trained(Bandit, config=result.config_file).config.gamma == 0.5
+    with pytest.raises(vecpg.InputError, match="other fixed options"):
+        vecpg.sweep(Bandit, **options | {"gamma": 0.6})
+
+
+def test_a_time_budget_cuts_a_trial_short(capsys):
+    assert main(["sweep", "--seconds", "0.1", "--total-timesteps", "1e12", "--cores", "1"]) == 2
+    assert "no trial finished" in capsys.readouterr().err

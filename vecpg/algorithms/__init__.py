@@ -1,0 +1,1 @@
+"""The learner that serves all algorithms. `config.algorithms` says how they differ."""

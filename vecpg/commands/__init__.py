@@ -1,0 +1,1 @@
+"""What users call: the command line, `train` with its seeds, `eval` and `sweep`."""

@@ -1,0 +1,219 @@
+"""The command line: `vecpg train`, `eval`, `plot`, `export` and `sweep`."""
+
+import argparse
+import gc
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import MISSING
+from pathlib import Path
+from typing import Any, NoReturn
+
+import vecpg
+from vecpg.config.defaults import ALGORITHM_DEFAULTS, resolve
+from vecpg.config.kinds import SWITCH, literal
+from vecpg.config.options import NOT_FLAGS, OPTIONS, checked_options, flag, suggestion
+from vecpg.config.precedence import layered
+from vecpg.errors import InputError, Terminated, VecpgError, stop
+from vecpg.runs.folder import seed_folders, stored_policy
+from vecpg.system import forking
+from vecpg.system.machine import GC_THRESHOLD
+
+# What `vecpg eval` can change, with its other spelling and its help.
+_EVAL_OPTIONS = {
+    "eval_episodes": ("--episodes", "episodes to play (default: as in the run; 1 to watch)"),
+    "env_id": (None, "the env (default: the run's)"),
+    "env_kwargs": (None, "constructor arguments, in place of the run's"),
+    "eval_env_kwargs": (None, "constructor arguments, on top of the run's"),
+    "wrappers": (None, "wrappers, in place of the run's"),
+    "eval_max_episode_steps": ("--max-episode-steps", "the time limit (default: the run's)"),
+    "seed": (None, "seeds the episodes (default: the run's)"),
+}
+_BEST = "take the best policy of the periodic evaluations, not the last"
+_SWEEP_OPTIONS = {
+    "trials": (
+        "N",
+        "trials in all, with those of an earlier start (default: 40 without --seconds)",
+    ),
+    "seconds": ("X", "time to search for (default: no limit)"),
+    "seeds_per_trial": ("N", "runs that a trial's score is the mean of (default: 3)"),
+    "final_seeds": ("N", "fresh seeds that the winner is trained on (default: 5)"),
+    "storage": ("URL", "an Optuna database that machines share (default: a file in --run-dir)"),
+}
+
+
+def console(arguments: Sequence[str] | None = None) -> NoReturn:
+    """`main` as a whole process."""
+    gc.set_threshold(GC_THRESHOLD)
+    signal.signal(signal.SIGTERM, stop)  # so that the policy is saved
+    forking.is_command = True
+    code = main(arguments)
+    gc.freeze()  # nothing is gained by a last collection
+    sys.exit(code)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. The exit code is 2 for bad input, 1 for a failed run, or the signal's."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            namespace, unknown = _parser().parse_known_args(arguments)
+            if unknown:
+                name = unknown[0].split("=")[0].lstrip("-").replace("-", "_")
+                raise InputError(f"unknown argument {unknown[0]}{suggestion(name)}")
+            options = vars(namespace)
+            options.pop("command")(options)
+    except VecpgError as error:
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt as interrupt:
+        print("Interrupted", file=sys.stderr)
+        return 143 if isinstance(interrupt, Terminated) else 130
+    return 0
+
+
+def _train(options: dict[str, Any]) -> None:
+    given, _ = layered(None, options)
+    if resolve(given).num_seeds:  # which also checks the options before the slow imports
+        from vecpg.commands.seeds import train_seeds
+
+        train_seeds(None, given, {})  # without loading the policies, and so torch
+    else:
+        vecpg.train(**options)
+
+
+def _evaluate(options: dict[str, Any]) -> None:
+    from vecpg.commands.eval import Playback, play_back
+
+    folder = Path(options.pop("folder"))
+    playback = Playback(*map(options.pop, Playback._fields))
+    given, seeds = checked_options(options), seed_folders(folder)
+    if seeds and playback.video:
+        raise InputError(f"--video takes the folder of one seed, such as {seeds[0]}")
+    for run in seeds or [folder]:
+        print((f"{run.name}, " if seeds else "") + play_back(run, given, playback), flush=True)
+
+
+def _plot(options: dict[str, Any]) -> None:
+    print(vecpg.plot(*options.pop("folders"), **options))
+    print("Saved to " + " and ".join(filter(None, [options["output"], options["csv"]])))
+
+
+def _export(options: dict[str, Any]) -> None:
+    folder = Path(options["folder"])
+    policy = vecpg.load(stored_policy(folder, options["best"]))
+    default = folder if folder.is_dir() else folder.parent
+    print(vecpg.export(policy, options["output"] or default))
+
+
+def _sweep(options: dict[str, Any]) -> None:
+    vecpg.sweep(**options)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="vecpg", description=vecpg.__doc__)
+    parser.add_argument("--version", action="version", version=vecpg.__version__)
+    commands = parser.add_subparsers(required=True, metavar="{train,eval,plot,export,sweep}")
+
+    def command(name: str, function: Any, text: str, usage: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(
+            name, help=text, description=text, usage=f"vecpg {name} {usage}", allow_abbrev=False
+        )
+        own.set_defaults(command=function)
+        return own
+
+    _add_training_options(command("train", _train, "Train a policy.", "[options]"))
+
+    evaluate = command("eval", _evaluate, "Evaluate a run's policy.", "RUN_DIR [options]")
+    evaluate.add_argument("folder", metavar="RUN_DIR", help="the run's folder")
+    for name, (alias, text) in _EVAL_OPTIONS.items():
+        _add_option(evaluate, name, alias, text)
+    evaluate.add_argument("--best", action="store_true", help=_BEST)
+    evaluate.add_argument("--sample", action="store_true", help="draw actions as training does")
+    watch = evaluate.add_mutually_exclusive_group()
+    watch.add_argument("--render", action="store_true", help="show the episodes in a window")
+    watch.add_argument("--video", metavar="FILE", help="record them as MP4 or GIF")
+
+    plot = command("plot", _plot, "Compare runs over their seeds.", "RUN_DIR... [options]")
+    plot.add_argument("folders", nargs="+", metavar="RUN_DIR", help="a run, or a folder of runs")
+    plot.add_argument(
+        "--metric",
+        default="episodic_return",
+        help="a key of metrics.jsonl, or its last part (default: %(default)s)",
+    )
+    plot.add_argument(
+        "--x", default="steps", choices=["steps", "seconds"], help="(default: %(default)s)"
+    )
+    plot.add_argument(
+        "--output",
+        default="plot.png",
+        metavar="FILE",
+        help="PNG, SVG or PDF (default: %(default)s)",
+    )
+    plot.add_argument("--csv", metavar="FILE", help="also write the curves' numbers")
+
+    export = command("export", _export, "Write a run's policy as ONNX.", "RUN_DIR [options]")
+    export.add_argument("folder", metavar="RUN_DIR", help="the run's folder, or a policy file")
+    export.add_argument("--output", metavar="FILE", help="(default: policy.onnx in the run)")
+    export.add_argument("--best", action="store_true", help=_BEST)
+
+    text = "Search for the options that you do not give. With the same --run-dir, it goes on."
+    sweep = command("sweep", _sweep, text, "[options]")
+    for name, (metavar, text) in _SWEEP_OPTIONS.items():
+        kind = str if metavar == "URL" else literal
+        sweep.add_argument(
+            flag(name), type=kind, metavar=metavar, default=argparse.SUPPRESS, help=text
+        )
+    _add_training_options(sweep, ("num_seeds", "resume", "tensorboard", "checkpoint_seconds"))
+    return parser
+
+
+def _add_training_options(parser: argparse.ArgumentParser, left_out: Sequence[str] = ()) -> None:
+    groups = {}
+    for name, option in OPTIONS.items():
+        if (title := option.metadata["group"]) not in groups:
+            groups[title] = parser.add_argument_group(title)
+        if name not in (*left_out, *NOT_FLAGS):
+            _add_option(groups[title], name, None, _help(name))
+
+
+def _add_option(parser: Any, name: str, alias: str | None, text: str) -> None:
+    option = OPTIONS[name]
+    settings = option.metadata["kind"].argparse
+    if option.metadata["kind"] is SWITCH:
+        settings = {"action": argparse.BooleanOptionalAction}
+    flags = [alias, flag(name)] if alias else [flag(name)]
+    text = text.replace("%", "%%")
+    parser.add_argument(*flags, dest=name, default=argparse.SUPPRESS, help=text, **settings)
+
+
+def _help(name: str) -> str:
+    option = OPTIONS[name]
+    text: str = option.metadata["help"]
+    algos = option.metadata["algos"]
+    if len(algos) < len(ALGORITHM_DEFAULTS):
+        text = f"{' and '.join(algos)} only: {text}"
+    if "(default" in text or option.default is MISSING or option.default is False:
+        return text
+    defaults = {algo: _shown(ALGORITHM_DEFAULTS[algo].get(name, option.default)) for algo in algos}
+    if len(set(defaults.values())) == 1:
+        return f"{text} (default: {defaults[algos[0]]})"
+    return f"{text} (default: {', '.join(f'{algo} {value}' for algo, value in defaults.items())})"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join(map(str, value))
+    return "on" if value is True else str(value)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    from tqdm import tqdm
+
+    tqdm.write(f"warning: {message}", file=sys.stderr)

@@ -1,0 +1,93 @@
+"""`vecpg eval`: a stored run's policy on its env, as figures, in a window or on film."""
+
+import os
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vecpg.config.options import Config
+from vecpg.config.toml_file import read_options, require_stored
+from vecpg.envs.source import EnvSource
+from vecpg.errors import InputError
+from vecpg.policy.storage import load
+from vecpg.runs.folder import stored_policy
+from vecpg.runs.video import Filming
+from vecpg.trainer.evaluation import evaluate
+
+_OF_THE_ENV = "env_kwargs", "eval_env_kwargs", "max_episode_steps", "eval_max_episode_steps"
+
+
+class Playback(NamedTuple):
+    best: bool
+    sample: bool
+    render: bool
+    video: str | None
+
+
+def play_back(folder: Path, given: dict[str, Any], playback: Playback) -> str:
+    """The line that describes the result. `given` overrides the run's own options."""
+    is_watched = playback.render or bool(playback.video)
+    run = _config(folder, {"eval_episodes": 1} | given if is_watched else given)
+    policy, source = load(stored_policy(folder, playback.best)), EnvSource.for_evaluation(None, run)
+    seed = run.seed if "seed" in given or run.eval_seed is None else run.eval_seed
+    native = run.vectorization == "native" and not (run.eval_env_id or source.wrappers)
+    with ExitStack() as stack:
+        evaluation = evaluate(
+            policy,
+            stack.enter_context(closing(_watched(source, playback))) if is_watched else source,
+            run.eval_episodes or Config.eval_episodes,
+            seed=seed,
+            sample=playback.sample,
+            max_episode_steps=source.max_episode_steps,
+            num_envs=1 if run.has_process_per_env else run.num_envs,
+            native=native,
+            autoreset=run.autoreset if native else None,
+        )
+    saved = f"\nSaved to {playback.video}" if playback.video else ""
+    return f"{source.name}: {evaluation.describe()}{saved}"
+
+
+def _config(folder: Path, given: dict[str, Any]) -> Config:
+    if given.get("eval_episodes") == 0:
+        raise InputError("--episodes must be at least 1")
+    stored = read_options(folder.parent if folder.suffix == ".npz" else folder)
+    dropped: tuple[str, ...] = _OF_THE_ENV[:2] if "env_kwargs" in given else ()
+    own_id = stored.get("eval_env_id") or stored.get("env_id")
+    if given.get("env_id", own_id) != own_id:  # another env does not take this one's arguments
+        dropped = ("eval_env_id", "vectorization", *(_OF_THE_ENV if own_id else dropped))
+    dropped += ("eval_wrappers",) * ("wrappers" in given)
+    stored = {name: value for name, value in stored.items() if name not in dropped}
+    extra = stored.get("eval_env_kwargs", {}) | given.get("eval_env_kwargs", {})
+    if stored.get("eval_env_id"):
+        extra = given.get("env_kwargs", {}) | extra
+    options = stored | given | {"eval_env_kwargs": extra}
+    if "eval_wrappers" in options:  # those of training are not needed
+        options.pop("wrappers", None)
+    require_stored(options)
+    if not (own_id or "env_id" in given):
+        raise InputError(
+            f"{folder} was trained on an env from Python, which a run does not store. "
+            "Pass --env-id, or call vecpg.evaluate."
+        )
+    return Config(**options)
+
+
+def _watched(source: EnvSource, playback: Playback) -> Any:
+    screens = "DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"
+    has_screen = sys.platform != "linux" or any(map(os.environ.get, screens))
+    if playback.render and not has_screen:
+        raise InputError("--render needs a display, and there is none. Use --video FILE.")
+    if not has_screen:
+        os.environ.setdefault("MUJOCO_GL", "egl")
+        os.environ["SDL_VIDEODRIVER"] = "dummy"
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    mode = "human" if playback.render else "rgb_array"
+    try:
+        env = replace(source, kwargs=source.kwargs | {"render_mode": mode}).make()
+    except InputError as error:
+        if "render_mode" not in str(error):
+            raise
+        raise InputError(f"{source.name} cannot be watched: it takes no render_mode") from error
+    return Filming(env, Path(playback.video)) if playback.video else env

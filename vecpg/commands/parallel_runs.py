@@ -1,0 +1,106 @@
+"""Whole runs side by side, for seeds and sweeps. Each sees the env as the caller's process does."""
+
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import cloudpickle
+
+from vecpg.envs.isolation.shared_state import SharedState
+from vecpg.envs.source import EnvSource
+from vecpg.errors import InputError
+from vecpg.rollout.workers.placement import new_interpreters_if_equal
+from vecpg.rollout.workers.processes import Processes, ResultBeforeRestart, require_portable
+from vecpg.system import forking
+
+# A function, which is called with the env, the user's code and then the other entries.
+Task = tuple[Any, ...]
+
+
+class ParallelRuns:
+    """`reason` says why the runs take turns in this process, if they do."""
+
+    def __init__(self, source: EnvSource, env: Any, code: dict[str, Any], processes: int) -> None:
+        self._runner, self.reason = _Runner(source, env, code), None
+        state = self._runner.snapshot()
+        obstacle = forking.fork_obstacle() or _gpu_obstacle()
+        obstacle = obstacle or (state.uncopyable and f"{state.uncopyable} cannot be copied")
+        self._processes = None if obstacle else Processes(processes, self._runner, fork=True)
+        if obstacle:
+            self._processes = self._new_interpreters(processes)
+        if self._processes is None:
+            self.reason = f"as {obstacle}"
+
+    def map(
+        self,
+        tasks: Iterable[Task],
+        watch: Callable[[], None] = lambda: None,
+        ahead: int = sys.maxsize,
+    ) -> Iterator[Any]:
+        """As `Processes.map`."""
+        if self._processes is not None:
+            yield from self._processes.map(tasks, watch, ahead)
+            return
+        for task in tasks:
+            result = self._runner.run(*task)
+            watch()
+            yield result
+
+    def close(self) -> None:
+        if self._processes is not None:
+            self._processes.close()
+
+    def _new_interpreters(self, count: int) -> Processes | None:
+        state = self._runner.snapshot(whole_packages=True)
+        if state.has_user_code and not forking.is_command:
+            return None
+
+        def start() -> Processes:
+            require_portable(self._runner, "")
+            return Processes(count, self._runner, fork=False)
+
+        def checksums_of(processes: Processes) -> object:
+            return processes.ask("call_payload", [("checksums_of_packages",)])[0]
+
+        return new_interpreters_if_equal(start, checksums_of, state)
+
+
+def _gpu_obstacle() -> str | None:
+    """Where there is a GPU, any backward pass starts threads that torch misses in a fork."""
+    torch = sys.modules.get("torch")
+    return "torch has a GPU" if torch and torch.cuda.device_count() else None
+
+
+class _Runner:
+    def __init__(self, source: EnvSource, env: Any, code: dict[str, Any]) -> None:
+        self._source, self._env, self._code = source, env, code
+
+    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """In a worker."""
+        state = self.snapshot()
+        result = self.run(function, *arguments)
+        # The next run must not see what this one wrote to shared state.
+        return ResultBeforeRestart(result) if state.changed() else result
+
+    def checksums_of_packages(self) -> dict[str, int | None]:
+        return self.snapshot(whole_packages=True).checksums
+
+    def snapshot(self, whole_packages: bool = False) -> SharedState:
+        return self._source.shared_state((), whole_packages, **self._code)
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self._env, with_fresh_modules(self._code), *arguments)
+
+
+def with_fresh_modules(code: dict[str, Any]) -> dict[str, Any]:
+    """Training changes a module in place. Pickle also copies an extra loss's ties to it."""
+    networks = {name: code[name] for name in code.keys() - {"eval_env"}}
+    if not any(hasattr(network, "state_dict") for network in networks.values()):
+        return code
+    try:
+        return code | pickle.loads(cloudpickle.dumps(networks))
+    except Exception as error:
+        raise InputError(
+            f"your modules cannot be copied for each run ({error}). Pass functions that make them."
+        ) from error

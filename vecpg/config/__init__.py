@@ -1,0 +1,1 @@
+"""Options: their declarations, sources and precedence, defaults, presets and the TOML file."""

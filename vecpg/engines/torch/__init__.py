@@ -1,0 +1,1 @@
+"""The engine that uses torch's autograd, for any module on any device."""

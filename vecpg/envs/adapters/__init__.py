@@ -1,0 +1,1 @@
+"""Vector envs in each autoreset mode, and other libraries' envs, behind one interface."""

@@ -1,0 +1,123 @@
+"""Gymnasium's AsyncVectorEnv, made to fail promptly, name the cause and leave no process behind."""
+
+import multiprocessing
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import wait
+from typing import Any
+
+from gymnasium import Env
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+
+from vecpg.envs.interface import Description
+from vecpg.envs.spaces import leaves
+from vecpg.errors import EnvError, InputError, VecpgError
+from vecpg.system.forking import fork_in_new_thread, settle_in_fork
+
+FORKS = sys.platform == "linux"  # so that the envs see this process's state
+_GRACE_SECONDS = 1.0
+
+
+class WatchedAsync(AsyncVectorEnv):
+    def __init__(
+        self, makers: Sequence[Callable[[], Any]], mode: AutoresetMode, description: Description
+    ) -> None:
+        self._first_to_end: int | None = None
+        self._is_stepping = False  # stays true after a step that was cut short
+        functions = [partial(_make_in_process, make, os.getpid(), description) for make in makers]
+        fits_shared_memory = all(leaf.is_supported for leaf in leaves(description[0]))
+        try:
+            context = "fork" if FORKS else None
+            start = partial(super().__init__, context=context, autoreset_mode=mode)
+            fork_in_new_thread(partial(start, functions, fits_shared_memory))
+        except BaseException as error:
+            self._kill()
+            if isinstance(error, EOFError | ConnectionError):
+                raise EnvError("an env's process died as it started; see above") from error
+            if isinstance(error, RuntimeError) and "space" in str(error):
+                raise InputError(f"all envs must have the same spaces: {error}") from error
+            raise
+        sentinels = [process.sentinel for process in self.processes]
+        threading.Thread(target=self._watch, args=[sentinels], daemon=True).start()
+
+    def step(self, actions: Any) -> Any:
+        self._is_stepping = True
+        try:
+            result = super().step(actions)
+        except (EOFError, ConnectionError):
+            raise self._fault() from None
+        self._is_stepping = False
+        return result
+
+    def close_extras(self, *_: Any, **__: Any) -> None:
+        """After a fault gymnasium's own close can hang, or raise and leave processes behind."""
+        with suppress(EOFError, ConnectionError):
+            if self._is_idle() and all(p.is_alive() for p in self.processes):
+                super().close_extras()
+        self._kill()
+
+    def _raise_if_errors(self, successes: Iterable[bool]) -> None:
+        # Gymnasium's uses the traceback as a format string, and so fails on a "%" in it.
+        if not all(successes):
+            raise self._fault()
+
+    def _fault(self) -> Exception:
+        with suppress(queue.Empty):
+            index, _, error, trace = self.error_queue.get(timeout=_GRACE_SECONDS)
+            return error if isinstance(error, VecpgError) else EnvError(f"in env {index}:\n{trace}")
+        return death_in(self, self._first_to_end)
+
+    def _watch(self, sentinels: list[int]) -> None:
+        """The parent reads the envs in turn, so a stuck one would hide a fault in a later one."""
+        self._first_to_end = sentinels.index(wait(sentinels)[0])  # type: ignore[arg-type]
+        threading.Event().wait(_GRACE_SECONDS)
+        if not self._is_idle():
+            for process in self.processes:
+                process.kill()
+
+    def _is_idle(self) -> bool:
+        return self._state.value == "default" and not self._is_stepping
+
+    def _kill(self) -> None:
+        self.closed = True
+        for process in getattr(self, "processes", []):
+            if process.pid is not None:
+                process.kill()
+                process.join()
+
+
+def death_in(envs: AsyncVectorEnv, index: int | None = None) -> EnvError:
+    if index is None:
+        sentinels = [process.sentinel for process in envs.processes]
+        if not (ended := wait(sentinels, _GRACE_SECONDS)):
+            return EnvError("the connection to an env's process broke")
+        index = sentinels.index(ended[0])  # type: ignore[arg-type]
+    envs.processes[index].join()
+    return EnvError(
+        f"the process of env {index} died with exit code {envs.processes[index].exitcode}"
+    )
+
+
+def _make_in_process(make: Callable[[], Any], parent_id: int, description: Description) -> Any:
+    if os.getpid() == parent_id:  # gymnasium makes one env in the parent, only for its spaces
+        stand_in: Any = Env()
+        stand_in.observation_space, stand_in.action_space, _ = description
+        stand_in.metadata = {}
+        return stand_in
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its children
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    settle_in_fork()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    return make()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

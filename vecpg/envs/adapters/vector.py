@@ -1,0 +1,88 @@
+"""Building gymnasium's vector envs: sync, async and native."""
+
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+
+from vecpg.envs.adapters import atari
+from vecpg.envs.adapters.async_vector_env import WatchedAsync
+from vecpg.envs.adapters.autoreset import VectorAdapter, adapt
+from vecpg.envs.adapters.guard import GuardedEnv
+from vecpg.envs.group import EnvGroup
+from vecpg.envs.interface import SEED_OFFSET_MAKING, Description
+from vecpg.envs.isolation.global_generators import GlobalStreams
+from vecpg.envs.source import EnvSource
+from vecpg.errors import InputError
+from vecpg.system.machine import usable_cores
+
+_MOST_PROCESSES = 256
+
+
+def build_sync(source: EnvSource, num_envs: int, autoreset: str) -> VectorAdapter:
+    made = EnvGroup.made(source, range(num_envs)).envs
+    makers = [partial(GuardedEnv, env, index, source.reads_masks) for index, env in enumerate(made)]
+    envs = SyncVectorEnv(makers, copy=False, autoreset_mode=_mode(autoreset))
+    return _adapted(envs, autoreset, source)
+
+
+def require_few_processes(num_envs: int) -> None:
+    if num_envs > _MOST_PROCESSES:
+        raise InputError(
+            f"--vectorization async starts a process per env, and takes at most {_MOST_PROCESSES}. "
+            "Use --vectorization workers."
+        )
+
+
+def build_async(
+    source: EnvSource, num_envs: int, autoreset: str, description: Description
+) -> VectorAdapter:
+    """This process makes no env, so it needs their `description`."""
+    makers = [partial(_make_alone, source, index) for index in range(num_envs)]
+    envs = WatchedAsync(makers, _mode(autoreset), description)
+    return _adapted(envs, autoreset, source)
+
+
+def _adapted(envs: VectorEnv[Any, Any, Any], autoreset: str, source: EnvSource) -> VectorAdapter:
+    adapter = adapt(envs, autoreset, envs.close, reads_masks=source.reads_masks)
+    adapter.timeout_keys = ()  # each env has turned its own marks into flags
+    return adapter
+
+
+def _make_alone(source: EnvSource, index: int) -> GuardedEnv:
+    source.enter_process(index)
+    return GuardedEnv(source.make(index), index, source.reads_masks)
+
+
+def build_native(
+    source: EnvSource, num_envs: int, autoreset: str | None, cores: int = 0
+) -> VectorAdapter:
+    if not has_native(source):
+        raise InputError(
+            f"{source.name} has no native vector env, or it would leave out the wrappers. "
+            "Use --vectorization auto."
+        )
+    limit, kwargs = source.max_episode_steps, source.kwargs
+    if is_atari := atari.is_atari(source.maker):
+        kwargs = atari.vector_kwargs(kwargs, limit, min(cores or usable_cores(), num_envs))
+    elif limit:
+        kwargs = kwargs | {"max_episode_steps": limit}
+    make = partial(gym.make_vec, source.maker, num_envs, "vector_entry_point")  # type: ignore[arg-type]
+    with GlobalStreams(SEED_OFFSET_MAKING + source.first_seed):
+        envs = source.guarded(partial(make, **kwargs), None)
+    adapter = adapt(envs, autoreset, envs.close, source.timeout_key, source.reads_masks)
+    if is_atari:
+        adapter.description = adapter.description._replace(time_limit=atari.time_limit(envs.spec))
+    return adapter
+
+
+def has_native(source: EnvSource) -> bool:
+    spec = source.maker
+    has_entry_point = isinstance(spec, EnvSpec) and bool(spec.vector_entry_point)
+    return has_entry_point and not (source.wrappers or getattr(spec, "additional_wrappers", ()))
+
+
+def _mode(autoreset: str) -> AutoresetMode:
+    return AutoresetMode[autoreset.upper().replace("-", "_")]

@@ -1,0 +1,1 @@
+"""Numba building blocks, below both engines and the returns."""

@@ -1,0 +1,99 @@
+"""Numba compilation: once per installation, whatever the shapes.
+
+A `kernel` takes its signature from its annotations, so it is compiled (or read from the cache)
+when its module is imported and never again. A `helper` is compiled into the kernels that call it.
+Neither allocates, which lets Numba leave out all reference counting.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar, cast, get_type_hints
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import overload
+from numpy.typing import NDArray
+
+from vecpg import formulas
+from vecpg.kernels.cache import KernelCache
+
+Floats = Annotated[NDArray[np.float32], types.float32[::1]]
+Floats2D = Annotated[NDArray[np.float32], types.float32[:, ::1]]
+Floats3D = Annotated[NDArray[np.float32], types.float32[:, :, ::1]]
+Doubles = Annotated[NDArray[np.float64], types.float64[::1]]
+Doubles2D = Annotated[NDArray[np.float64], types.float64[:, ::1]]
+Ints = Annotated[NDArray[np.int64], types.int64[::1]]
+Rows = Annotated[NDArray[np.int32], types.int32[::1]]  # indices into a flattened rollout
+Ints2D = Annotated[NDArray[np.int64], types.int64[:, ::1]]
+Flags = Annotated[NDArray[np.bool_], types.boolean[::1]]
+Flags2D = Annotated[NDArray[np.bool_], types.boolean[:, ::1]]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.none}
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls. It runs without the GIL."""
+    hints = get_type_hints(function, include_extras=True)
+    result = numba_type(hints.pop("return"))
+    signature = result(*map(numba_type, hints.values()))
+    return compile_cached(function, signature)
+
+
+def helper(function: Function) -> Function:
+    """Mark a function that only compiled code calls."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """Mark a helper whose values must stay in registers."""
+    compiler = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+    return cast(Function, compiler(function))
+
+
+def compile_cached(function: Function, signature: Any, **options: Any) -> Function:
+    """Compile one of vecpg's own functions now, through vecpg's cache."""
+    dispatcher = numba.njit(nogil=True, **_OPTIONS | options)(function)
+    dispatcher._cache = KernelCache(function)
+    dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    return cast(Function, dispatcher)
+
+
+def unchecked(compiled: Function) -> Function:
+    """Skip Numba's costly look at the arguments, where vecpg made all of them itself."""
+    (overload,) = compiled.overloads.values()  # type: ignore[attr-defined]
+    return cast(Function, overload.entry_point)
+
+
+def zeros_apart(size: int, dtype: type) -> Any:
+    """Zeros that one thread writes often, on cache lines that they share with nothing else."""
+    return np.zeros(size + 64, dtype)[32:-32]
+
+
+def numba_type(hint: Any) -> Any:
+    """The Numba type for an annotation: a scalar, an alias from above or a named tuple of them."""
+    if hasattr(hint, "__metadata__"):
+        return hint.__metadata__[0]
+    if hasattr(hint, "_fields"):
+        members = get_type_hints(hint, include_extras=True).values()
+        return types.BaseTuple.from_types([numba_type(member) for member in members], hint)
+    return _SCALARS[hint]
+
+
+@overload(formulas.where, jit_options={"forceinline": True}, strict=False)
+def _where(condition: Any, then: Any, otherwise: Any) -> Any:
+    if isinstance(condition, types.Boolean):
+        return lambda condition, then, otherwise: then if condition else otherwise
+    return None
+
+
+@overload(formulas.clip, jit_options={"forceinline": True}, strict=False)
+def _clip(x: Any, low: Any, high: Any) -> Any:
+    def clip(x: Any, low: Any, high: Any) -> Any:
+        x = formulas.where(x < low, low, x)  # NaN stays NaN
+        return formulas.where(x > high, high, x)
+
+    return clip

@@ -1,1 +1,0 @@
-"""From a rollout to an update."""

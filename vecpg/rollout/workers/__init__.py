@@ -1,0 +1,1 @@
+"""Worker processes, each of which fills its envs' columns of a shared buffer."""

@@ -1,0 +1,1 @@
+"""Plots of runs, and statistics over their seeds."""

@@ -1,0 +1,39 @@
+"""curves.png: the return and the losses of a run, or of its seeds together."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from vecpg.runs.folder import CURVES_FILE, read_metrics
+from vecpg.runs.plotting.aggregate import curve, thinned
+from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, metric_title, style_axes
+from vecpg.system.files import replacing
+
+_KEYS = "charts/episodic_return", "losses/policy_loss", "losses/value_loss", "losses/entropy"
+_MOST_POINTS = 500
+# Fixed, as a layout engine would draw everything twice.
+_MARGINS = {"left": 0.08, "right": 0.97, "top": 0.87, "bottom": 0.08, "hspace": 0.4, "wspace": 0.3}
+
+
+def draw_curves(folder: Path, title: str, seeds: Sequence[Path] = ()) -> None:
+    logs = [read_metrics(own) for own in seeds or [folder]]
+    figure = Figure(figsize=(10, 6.5))
+    figure.suptitle(f"{title}\n{INTERVAL_NOTE}" if seeds else title, parse_math=False)
+    grid = figure.add_gridspec(2, 3, height_ratios=(3, 2), **_MARGINS)
+    for key, place in zip(_KEYS, (grid[0, :], grid[1, 0], grid[1, 1], grid[1, 2]), strict=True):
+        axes = figure.add_subplot(place)
+        axes.set_title(metric_title(key), y=1.0, fontsize=11)
+        series = [[(line["steps"], line[key]) for line in log if key in line] for log in logs]
+        if series[0] and not seeds:
+            points = thinned(np.array(series[0]), _MOST_POINTS)
+            axes.plot(*points.T, marker="." * (len(points) < 30))
+        elif all(series) and (combined := curve(series)):
+            draw_band(axes, combined.x, combined.estimate, key, 0)
+        else:
+            axes.text(0.5, 0.5, "nothing to show yet", ha="center", transform=axes.transAxes)
+        style_axes(axes, "steps")
+        axes.locator_params(nbins=5)
+    with replacing(folder / CURVES_FILE) as file:
+        figure.savefig(file, format="png", dpi=100, pil_kwargs={"compress_level": 1})
