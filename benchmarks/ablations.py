@@ -58,7 +58,7 @@ def follow_kl(trainer: vecpg.Trainer, target: float = 0.01) -> None:
         share[0] = min(max(share[0] * factor, 0.01), 10)
         return losses
 
-    trainer.learner.update, trainer.learner.rate_share = update_and_adapt, lambda _: share[0]
+    trainer.learner.update, trainer.learner.lr_fraction = update_and_adapt, lambda _: share[0]
 
 
 def correlate_noise(trainer: vecpg.Trainer, correlation: float = 0.5) -> None:

@@ -18,7 +18,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 import vecpg
 from benchmarks.harness import print_header, print_machine, print_row, run_python
-from vecpg.runs.folder import METRICS_FILE, read_metrics
+from vecpg.runs.folder import read_metrics
+from vecpg.system.run_files import METRICS_FILE
 
 QUIET = {"quiet": True, "curves": False, "eval_episodes": 0}
 

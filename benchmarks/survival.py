@@ -15,8 +15,9 @@ import psutil
 import vecpg
 from benchmarks.harness import print_machine, run_side, scratch_trainer
 from benchmarks.workloads import SUITES
-from vecpg.runs.folder import CHECKPOINT_FILE, METRICS_FILE, last_metrics
+from vecpg.runs.folder import last_metrics
 from vecpg.system.files import read_archive
+from vecpg.system.run_files import CHECKPOINT_FILE, METRICS_FILE
 
 _ROLLOUT, _REPORT = 2048, 8192
 

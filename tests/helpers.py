@@ -69,7 +69,7 @@ def freeze_probe_critic(policy, offset=0.0):
     """V = 10, 20, 30, 40 for step counts 0 to 3, through a normaliser that is not the identity."""
     head = policy.critic.layers[-1]
     with torch.no_grad():
-        policy.observation_normaliser.numbers[:, 0] = torch.tensor([offset + 1, 0.5, 10])
+        policy.observation_normaliser.mean_scale_limit[:, 0] = torch.tensor([offset + 1, 0.5, 10])
         head.weight[0, 0], head.bias[0] = 20, 20
     return policy
 

@@ -19,10 +19,10 @@ def test_the_reset_bug_gives_the_probes_12():
 
 def test_exact_values_match_closed_forms_and_the_env():
     lap = 20 * 0.95**9 / (1 - 0.95**10)
-    assert tabular.harvest().best_values()[0] == pytest.approx(lap)
-    assert tabular.harvest().values(np.tile([0.0, 1], (10, 1)))[0] == pytest.approx(lap)
+    assert tabular.output().best_values()[0] == pytest.approx(lap)
+    assert tabular.output().values(np.tile([0.0, 1], (10, 1)))[0] == pytest.approx(lap)
 
-    task, uniform = tabular.harvest(0.1), np.full((6, 10, 2), 0.5)
+    task, uniform = tabular.output(0.1), np.full((6, 10, 2), 0.5)
     with trainer(
         tabular.as_env(task), max_episode_steps=6, num_envs=40_000, whole_episodes=True
     ) as run:
@@ -43,8 +43,8 @@ def test_per_episode_gradients_equal_autograds():
     samples = variance.samples_of(
         policy, weights, weights, torch.ones(5, 1, dtype=bool), observations, actions
     )
-    inputs = policy.inputs(observations[:, 0], policy.observation_normaliser.numbers)
-    (policy.assess(inputs, actions[:, 0]).log_probs @ weights[:, 0]).backward()
+    inputs = policy.inputs(observations[:, 0], policy.observation_normaliser.mean_scale_limit)
+    (policy.evaluate_actions(inputs, actions[:, 0]).log_probs @ weights[:, 0]).backward()
     expected = [
         torch.cat([own.weight.grad, own.bias.grad[:, None]], 1).ravel()
         for own in policy.actor.layers

@@ -35,14 +35,14 @@ def diverged(what: str) -> DivergenceError:
     )
 
 
-def blocked(index: int) -> EnvError:
+def no_action_allowed(index: int) -> EnvError:
     return EnvError(
         f"env {index} gave a mask that allows no action, in an episode that has not ended. "
         "Allow at least one option of each choice, or end the episode."
     )
 
 
-def lacks_final(index: int) -> EnvError:
+def missing_final_observation(index: int) -> EnvError:
     return EnvError(
         f"env {index} was truncated, but its final observation is not in infos['final_obs']. "
         "Ask the env for it (in Isaac Lab, with cfg.compute_final_obs), or if it cannot give "
@@ -57,7 +57,7 @@ def not_finite(index: int, what: str) -> EnvError:
     )
 
 
-def overran(index: int, limit: int) -> EnvError:
+def time_limit_exceeded(index: int, limit: int) -> EnvError:
     return EnvError(
         f"an episode of env {index} went on past the time limit of {limit} steps. "
         "Set --max-episode-steps to the limit that the env really has."
@@ -76,5 +76,5 @@ class Terminated(KeyboardInterrupt):
     """SIGTERM, which vecpg's own processes handle as they do Ctrl-C."""
 
 
-def stop(*_: object) -> NoReturn:
+def raise_terminated(*_: object) -> NoReturn:
     raise Terminated

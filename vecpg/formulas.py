@@ -49,7 +49,7 @@ def merged_moments(old: Any, new: Any, memory: float) -> tuple[Numbers, Numbers,
     return count, old[1] + share * shift, (1 - share) * (old[2] + share * shift**2) + share * new[2]
 
 
-def inverse_spread(mean: Numbers, variance: Numbers) -> Numbers:
+def inverse_std(mean: Numbers, variance: Numbers) -> Numbers:
     return (variance + 1e-16 + 1e-12 * mean**2) ** -0.5  # a smaller spread is float32's rounding
 
 
@@ -70,7 +70,7 @@ def td_error(
     return reward + gamma * where(terminated, 0.0, next_value) - value
 
 
-def traced(error: Numbers, later: Numbers, ended: Numbers, decay: Numbers) -> Numbers:
+def gae_step(error: Numbers, later: Numbers, ended: Numbers, decay: Numbers) -> Numbers:
     """A row's advantage from its own error and the next row's advantage."""
     return error + decay * where(ended, 0.0, later)
 

@@ -24,7 +24,7 @@ __all__ = ["discounted_returns", "gae", "successor_values"]
 Array: TypeAlias = Any  # a NumPy array or a torch tensor
 
 _td_error = inlined(formulas.td_error)
-_traced = inlined(formulas.traced)
+_gae_step = inlined(formulas.gae_step)
 
 
 def discounted_returns(
@@ -129,7 +129,7 @@ def _scan_tensors(tensors: list[Array], as_return: bool, gamma: float, gae_lambd
     # Each pass doubles the reach of every row's sum, so a device gets log T launches and not T.
     ended, reach, decay = terminated | truncated, 1, gamma * gae_lambda
     while reach < len(errors):
-        longer = formulas.traced(errors[:-reach], errors[reach:], ended[:-reach], decay**reach)
+        longer = formulas.gae_step(errors[:-reach], errors[reach:], ended[:-reach], decay**reach)
         errors = torch.cat([longer, errors[-reach:]])
         ended = torch.cat([ended[:-reach] | ended[reach:], ended[-reach:]])
         reach *= 2
@@ -185,5 +185,5 @@ def _loop(
             value = formulas.where(as_return, 0.0, values[step, env])
             next_value = formulas.where(as_return > cut, 0.0, next_values[step, env])
             error = _td_error(rewards[step, env], value, next_value, stops, gamma)
-            later[env] = _traced(error, later[env], cut | stops, decay)
+            later[env] = _gae_step(error, later[env], cut | stops, decay)
             result[step, env] = later[env]

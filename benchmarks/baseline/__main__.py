@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.baseline import figures, variance
 from benchmarks.harness import in_parallel, print_machine, run_side, scratch_trainer
-from benchmarks.sides.race import MOST_STEPS
+from benchmarks.sides.race import MAX_STEPS
 
 STAGES = [2_000, 8_000, 16_000, 32_000, 100_000, 500_000]
 ENVS = {"CartPole-v1": 1_000_000, "Acrobot-v1": 1_000_000, "Pendulum-v1": 1_000_000}
@@ -52,7 +52,7 @@ def learning_curves(quick: bool) -> Any:
 
 def race(quick: bool) -> Any:
     """One process at a time, each racer in turn."""
-    seeds, most_steps = (1, 3000) if quick else (3, MOST_STEPS)
+    seeds, most_steps = (1, 3000) if quick else (3, MAX_STEPS)
     racers = dict(list(RACERS.items())[:2]) if quick else RACERS
     results: dict[str, list[Any]] = {name: [] for name in racers}
     for seed in range(seeds):

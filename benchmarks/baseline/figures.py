@@ -30,7 +30,7 @@ def _with_legend(figure: Figure, columns: int) -> Figure:
 
 def show_variance(results: dict[str, Any]) -> Figure:
     def table(key: str) -> Any:  # [seed, stage, ...]
-        return np.array([[stage[key] for stage in seed] for seed in results["seeds"]])
+        return np.array([[rollout[key] for rollout in seed] for seed in results["seeds"]])
 
     stages, lengths = results["stages"], estimate(table("length")).iqm
     title = "Variance of REINFORCE's gradient estimate on CartPole, until it is solved\n"
@@ -41,9 +41,9 @@ def show_variance(results: dict[str, Any]) -> Figure:
         shares = table(key) / table(key)[..., :1]
         print(f"Variance of the estimate from {unit}: no baseline's, over each baseline's\n")
         print_header("steps trained", "episode length", *BASELINES[1:])
-        for index, stage in enumerate(stages):
+        for index, rollout in enumerate(stages):
             gains = (estimate(1 / own) for own in shares[:, index, 1:].T)
-            print_row(f"{stage:,}", f"{lengths[index]:.0f}", *gains)
+            print_row(f"{rollout:,}", f"{lengths[index]:.0f}", *gains)
         print()
         for index, name in enumerate(BASELINES):
             own = estimate(shares[:, :shown, index])
@@ -63,8 +63,8 @@ def show_variance(results: dict[str, Any]) -> Figure:
 
     print("Distance from the mean without a baseline, in standard errors (RMS over seeds)\n")
     print_header("steps trained", *BASELINES[1:])
-    for stage, gaps in zip(stages, np.sqrt((table("mean_gap") ** 2).mean(0)), strict=True):
-        print_row(f"{stage:,}", *(f"{gap:.2f}" for gap in gaps[1:]))
+    for rollout, gaps in zip(stages, np.sqrt((table("mean_gap") ** 2).mean(0)), strict=True):
+        print_row(f"{rollout:,}", *(f"{gap:.2f}" for gap in gaps[1:]))
     print()
     return _with_legend(figure, len(BASELINES))
 

@@ -25,9 +25,7 @@ class Samples(NamedTuple):
     layers: list[tuple[Tensor, Tensor]]
 
     def score_norms(self) -> Tensor:
-        return sum(
-            slopes.square().sum(2) * inputs.square().sum(2) for slopes, inputs in self.layers
-        )
+        return sum(grads.square().sum(2) * inputs.square().sum(2) for grads, inputs in self.layers)
 
     def episode_gradients(self, weights: Tensor) -> Tensor:
         parts = [torch.einsum("tno,tni->noi", weights[..., None] * s, i) for s, i in self.layers]
@@ -58,14 +56,14 @@ def samples_of(
     observations: Tensor,
     actions: Tensor,
 ) -> Samples:
-    features = formulas.normalised(observations, *policy.observation_normaliser.numbers)
+    features = formulas.normalised(observations, *policy.observation_normaliser.mean_scale_limit)
     inputs, outputs, hidden = [], [], features
     for layer in policy.actor.layers:
         inputs.append(_with_ones(hidden.detach()))
         outputs.append(layer(hidden))
         hidden = policy.actor.activation(outputs[-1])
     log_probs = outputs[-1].log_softmax(2).gather(2, actions.long())[..., 0]
-    slopes = torch.autograd.grad((log_probs * valid).sum(), outputs)
+    grads = torch.autograd.grad((log_probs * valid).sum(), outputs)
     with torch.no_grad():
         for layer in policy.critic.layers[:-1]:
             features = policy.critic.activation(layer(features))
@@ -75,7 +73,7 @@ def samples_of(
         (returns - advantages) * valid,
         basis,
         valid,
-        list(zip(slopes, inputs, strict=True)),
+        list(zip(grads, inputs, strict=True)),
     )
 
 
@@ -154,7 +152,7 @@ def through_training(seed: int, stages: list[int], rounds: int) -> list[dict[str
     env_id, results = "CartPole-v1", []
     with scratch_trainer(env_id, seed=seed, cores=1, report_steps=1, eval_episodes=0) as trainer:
         reports = iter(trainer)
-        for stage in stages:
-            next(report for report in reports if report.steps >= stage)
+        for rollout in stages:
+            next(report for report in reports if report.steps >= rollout)
             results.append(measure(trainer.policy, env_id, 10_000 + seed, rounds))
     return results

@@ -22,8 +22,8 @@ SIDES = {
     "eager loop": sides.with_eager,
     "SB3": sides.with_sb3,
 }
-_MOST_WORK = {"cpu": 3e8, "cuda": 1e11}  # envs times width squared: some seconds a rollout
-_MOST_SB3_ENVS = 4096
+_MAX_WORK = {"cpu": 3e8, "cuda": 1e11}  # envs times width squared: some seconds a rollout
+_MAX_SB3_ENVS = 4096
 
 Rates = dict[tuple[str, str, int, int], float]  # by side, device, width and envs
 
@@ -34,11 +34,11 @@ def measure(devices: list[str]) -> Rates:
         "device", "width", "envs", *(f"{side}: steps/s (µs collect + update)" for side in SIDES)
     )
     for device, width, envs in product(devices, WIDTHS, COUNTS):
-        if envs * width**2 > _MOST_WORK[device]:
+        if envs * width**2 > _MAX_WORK[device]:
             continue
         cells = dict.fromkeys(SIDES, "-")
         for side, function in SIDES.items():
-            if ("graphs" in side and device == "cpu") or (side == "SB3" and envs > _MOST_SB3_ENVS):
+            if ("graphs" in side and device == "cpu") or (side == "SB3" and envs > _MAX_SB3_ENVS):
                 continue
             phases = function(device, width, envs)
             rates[side, device, width, envs] = rate = 1e6 / sum(phases.values())

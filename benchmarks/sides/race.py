@@ -13,7 +13,7 @@ from torch import nn
 
 from benchmarks.harness import scratch_trainer
 
-MARK, WINDOW, MOST_STEPS = 475, 100, 1_000_000
+MARK, WINDOW, MAX_STEPS = 475, 100, 1_000_000
 
 Points = list[tuple[int, float, float]]  # steps, seconds, mean return
 

@@ -14,7 +14,7 @@ from benchmarks.harness import in_parallel
 from benchmarks.truncation import figures
 from benchmarks.truncation.studies import STUDIES, Study, on_env
 from benchmarks.truncation.trials import TREATMENTS, run_trial
-from vecpg.config.options import ALGORITHMS, checked
+from vecpg.config.options import ALGORITHMS, check_option
 
 
 def run_study(study: Study, seeds: int, episodes: int) -> figures.Rows:
@@ -65,7 +65,7 @@ def parse() -> argparse.Namespace:
 
 def main(options: argparse.Namespace) -> None:
     if options.env_id:
-        limits, kwargs = sorted(set(options.limits)), checked("env_kwargs", options.env_kwargs)
+        limits, kwargs = sorted(set(options.limits)), check_option("env_kwargs", options.env_kwargs)
         steps = dict.fromkeys(
             options.algos or ["reinforce", "ppo"], options.total_timesteps or 200_000
         )
@@ -79,7 +79,7 @@ def main(options: argparse.Namespace) -> None:
         ]
         studies = {name: STUDIES[name] for name in names}
     seeds, episodes = (2, 2) if options.quick else (10, 20)
-    seeds = checked("num_seeds", seeds if options.seeds is None else options.seeds)
+    seeds = check_option("num_seeds", seeds if options.seeds is None else options.seeds)
 
     options.output.mkdir(parents=True, exist_ok=True)
     for name, study in studies.items():

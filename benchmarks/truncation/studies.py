@@ -51,7 +51,7 @@ STUDIES = {
     "length": Study(
         "Harvest, where every episode times out",
         [
-            Setting(limit, tabular.harvest, limit, _TABULAR, (), _EXPLORING)
+            Setting(limit, tabular.output, limit, _TABULAR, (), _EXPLORING)
             for limit in (5, 10, 25, 50, 200, 1000)
         ],
         _EXACT,
@@ -63,7 +63,7 @@ STUDIES = {
     "share": Study(
         "Harvest at a limit of 10, where episodes also terminate at random",
         [
-            Setting(share, tabular.harvest, 10, _TABULAR, (1 - (share / 100) ** 0.1,), _EXPLORING)
+            Setting(share, tabular.output, 10, _TABULAR, (1 - (share / 100) ** 0.1,), _EXPLORING)
             for share in (1, 10, 25, 50, 75, 100)
         ],
         _EXACT,

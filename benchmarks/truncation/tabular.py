@@ -79,7 +79,7 @@ def as_env(task: Task) -> vecpg.CompiledEnv:
 
 
 @cache
-def harvest(hazard: float = 0.0) -> Task:
+def output(hazard: float = 0.0) -> Task:
     """On a ring of ten cells, stay for 1 or walk on for nothing: a lap pays 20. Starts anywhere."""
     cells = np.arange(10)
     successors = np.stack([cells, (cells + 1) % 10], 1)

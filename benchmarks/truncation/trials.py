@@ -91,7 +91,7 @@ def solve_exactly(task: tabular.Task, policy: vecpg.Policy, limit: int) -> dict[
     rows = policy.observation_codec.encode(states, len(states), origin=None, steps_left=left)
     with torch.no_grad():
         features = formulas.normalised(
-            torch.from_numpy(rows), *policy.observation_normaliser.numbers
+            torch.from_numpy(rows), *policy.observation_normaliser.mean_scale_limit
         )
         sampled = policy.actor(features).double().softmax(1).numpy().reshape(limit, count, -1)
     greedy = np.eye(sampled.shape[2])[sampled.argmax(2)]

@@ -12,6 +12,7 @@ from toy_envs import Endless, Match
 
 import vecpg
 from vecpg.algorithms.running_statistics import FOREVER, RunningMoments, TensorMoments
+from vecpg.rollout.device_buffer import DeviceBuffer
 
 ROWS = 2000
 
@@ -138,9 +139,9 @@ def test_a_users_loop_finds_the_origin_too(loop):
     envs = gym.vector.SyncVectorEnv([make] * 16, autoreset_mode="SameStep")
     policy = vecpg.Policy(envs.single_observation_space, envs.single_action_space)
     learner = vecpg.Learner(policy, algo="ppo", num_steps=32, engine="torch")
-    buffer = vecpg.RolloutBuffer.for_policy(
-        policy, 32, 16, device="cpu" * (loop == "tensors") or None
-    )
+    buffer = vecpg.RolloutBuffer.for_policy(policy, 32, 16)
+    if loop == "tensors":
+        buffer = DeviceBuffer(policy, 32, 16, "cpu")
     collector = vecpg.Collector(
         OnTensors(envs) if loop == "tensors" else envs, learner.actor, buffer
     )
@@ -161,7 +162,7 @@ def test_moving_the_origin_changes_no_value():
     normaliser, before = run.policy.observation_normaliser, run.policy.value([[3.0], [4.0]])
     normaliser.origin -= 2**13
     normaliser.moments[1] += 2**13
-    normaliser.numbers[0] += 2**13
+    normaliser.mean_scale_limit[0] += 2**13
     normaliser.recentre(np.array([True]))
     assert normaliser.origin == pytest.approx(3.5, abs=0.1)
     np.testing.assert_allclose(run.policy.value([[3.0], [4.0]]), before, atol=1e-5)

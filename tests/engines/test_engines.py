@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from torch.distributions import Categorical, Independent, Normal
 
 import vecpg
-from vecpg.algorithms.minibatches import Planner
+from vecpg.algorithms.minibatches import MinibatchPlanner
 from vecpg.engines.compiled.engine import CompiledEngine
-from vecpg.engines.interface import POLICY_LOSS, Batch, Objective, Plan
+from vecpg.engines.interface import POLICY_LOSS, Batch, MinibatchPlan, Objective
 from vecpg.engines.torch.engine import TorchEngine
 
 
@@ -25,7 +25,7 @@ def make_policy(features, hidden, activation, outputs, discrete, seed=0):
     policy = vecpg.Policy(
         Box(-9, 9, (features,)), actions, hidden_sizes=hidden, activation=activation
     )
-    policy.observation_normaliser.numbers[:] = torch.tensor([[0.3], [1.5], [2.5]])
+    policy.observation_normaliser.mean_scale_limit[:] = torch.tensor([[0.3], [1.5], [2.5]])
     return randomised(policy, seed)
 
 
@@ -62,7 +62,9 @@ def make_batch(policy, size):
 
 
 def plan(size, epochs=1, minibatches=1, rate=0.0):
-    return next(Planner(0).plans(np.arange(size, dtype=np.int32), epochs, minibatches, rate))
+    return next(
+        MinibatchPlanner(0).plans(np.arange(size, dtype=np.int32), epochs, minibatches, rate)
+    )
 
 
 def gradient(policy):
@@ -77,10 +79,10 @@ def test_samples_and_values(policy, size):
         buffer = vecpg.RolloutBuffer(1, size, policy.observation_space, policy.action_space)
         buffer.observations[0] = batch.observations
         buffer.action_codec.draw_noise(np.random.default_rng(0), buffer.actions)
-        stage, values = buffer.stage(slice(0, size)), np.zeros(size, np.float32)
-        assert engine.actor.bind(stage)(0)
+        rollout, values = buffer.slice_for(slice(0, size)), np.zeros(size, np.float32)
+        assert engine.actor.bind(rollout)(0)
         engine.values(batch.observations, plan(size).rows, values)
-        results.append((buffer.actions, buffer.log_probs, stage.env_actions, values))
+        results.append((buffer.actions, buffer.log_probs, rollout.env_actions, values))
     for compiled, reference in zip(*results, strict=True):
         np.testing.assert_allclose(compiled, reference, rtol=2e-5, atol=2e-5)
 
@@ -167,21 +169,21 @@ def test_extreme_logits_stay_finite():
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_sampled_actions_follow_the_probabilities(engine):
-    policy, chances = vecpg.Policy(Box(0, 1, (1,)), Discrete(4)), [0.1, 0.6, 1e-20, 0.3]
+    policy, probs = vecpg.Policy(Box(0, 1, (1,)), Discrete(4)), [0.1, 0.6, 1e-20, 0.3]
     actor = vecpg.Learner(policy, engine=engine).actor
     with torch.no_grad():  # after the engine was made: there is one set of weights
-        policy.actor.layers[-1].bias[:] = torch.tensor(chances).log()
+        policy.actor.layers[-1].bias[:] = torch.tensor(probs).log()
     buffer = vecpg.RolloutBuffer(1, 1000, policy.observation_space, policy.action_space)
     buffer.actions[0, :, 0] = (np.arange(1000) + 0.5) / 1000
-    actor.bind(buffer.stage(slice(0, 1000)))(0)
+    actor.bind(buffer.slice_for(slice(0, 1000)))(0)
     assert np.bincount(buffer.actions.astype(int).ravel()).tolist() == [100, 600, 0, 300]
 
 
 @given(st.integers(1, 200), st.integers(1, 4), st.integers(1, 250))
 def test_every_row_is_used_once_per_epoch(size, epochs, minibatches):
     rows = 3 * np.arange(size, dtype=np.int32)
-    (steps,) = Planner(size).plans(rows, epochs, minibatches, 0.1)
-    assert isinstance(steps, Plan)
+    (steps,) = MinibatchPlanner(size).plans(rows, epochs, minibatches, 0.1)
+    assert isinstance(steps, MinibatchPlan)
     assert (np.sort(steps.rows.reshape(epochs, size)) == rows).all()
     lengths = np.diff(steps.bounds)
     assert set(range(0, epochs * size + 1, size)) <= set(steps.bounds)
@@ -190,7 +192,10 @@ def test_every_row_is_used_once_per_epoch(size, epochs, minibatches):
 
 
 def test_shuffles_are_uniform_and_long_plans_come_in_pieces():
-    plans = [p.rows.copy() for p in Planner(0).plans(np.arange(3, dtype=np.int32), 600_000, 2, 0.1)]
+    plans = [
+        p.rows.copy()
+        for p in MinibatchPlanner(0).plans(np.arange(3, dtype=np.int32), 600_000, 2, 0.1)
+    ]
     _, counts = np.unique(np.concatenate(plans).reshape(-1, 3) @ [9, 3, 1], return_counts=True)
     assert len(plans) == 2
     np.testing.assert_allclose(counts, [100_000] * 6, rtol=0.015)

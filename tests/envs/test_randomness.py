@@ -15,7 +15,7 @@ from helpers import python, train, trained, trainer, weights
 from toy_envs import Endless
 
 import vecpg
-from vecpg.envs.isolation.global_generators import GlobalStreams
+from vecpg.envs.isolation.global_generators import RngStreams
 from vecpg.runs.folder import read_summary
 from vecpg.system import forking
 
@@ -46,7 +46,7 @@ class Noisy(Endless):
 
 
 def test_streams_are_those_of_the_generators_own_seeding():
-    streams, python_stream = GlobalStreams(5), random.Random(5)
+    streams, python_stream = RngStreams(5), random.Random(5)
     torch_stream = torch.Generator().manual_seed(5)
     numpy_stream = np.random.RandomState(5 ^ 0x9E3779B9)
     for _ in range(700):  # past the generators' 624 words

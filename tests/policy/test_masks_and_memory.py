@@ -106,10 +106,10 @@ def test_learning_replays_the_memory_that_acting_had(memory, mode):
 def test_the_compiled_recurrence_equals_torchs_cells(kind, size, batch, steps):
     torch.manual_seed(0)
     memory, rows = randomised(Memory(kind, 3, size)), batch * steps
-    inputs, slopes = torch.randn(rows, 3, requires_grad=True), torch.randn(rows, size)
+    inputs, grads = torch.randn(rows, 3, requires_grad=True), torch.randn(rows, size)
     stored = torch.randn(rows, state_size(kind, size)) * (torch.rand(rows, 1) < 0.8)
     compiled, reference = (
-        [own, *torch.autograd.grad(own, [inputs, *memory.parameters()], slopes)]
+        [own, *torch.autograd.grad(own, [inputs, *memory.parameters()], grads)]
         for own in (memory(inputs, stored, steps)[0], memory.step_by_step(inputs, stored, steps))
     )
     torch.testing.assert_close(compiled, reference, atol=3e-4, rtol=1e-4)

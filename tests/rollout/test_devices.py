@@ -13,10 +13,11 @@ from helpers import ALGOS, freeze_probe_critic, randomised, trained, trainer, we
 import vecpg
 from vecpg.algorithms import learner as learner_module
 from vecpg.config.defaults import resolve
-from vecpg.config.devices import Traits, best_device
+from vecpg.config.devices import JobTraits, best_device
 from vecpg.engines.torch.engine import TorchEngine
 from vecpg.envs.adapters.autoreset import adapt
 from vecpg.envs.builtin.tensor_cartpole import TensorCartPole
+from vecpg.rollout.device_buffer import DeviceBuffer
 from vecpg.rollout.samplers.device import DeviceSampler
 
 gpu = pytest.mark.gpu
@@ -84,7 +85,11 @@ def collected(policy, mode, device, options):
     policy, envs = copy.deepcopy(policy), TensorCartPole(8, 12, device or "cpu", mode)
     envs._starts = lambda: torch.linspace(-0.1, 0.1, 32).reshape(4, 8).to(envs.device)
     learner = vecpg.Learner(policy, engine="torch", device=device or "cpu", **options)
-    buffer = vecpg.RolloutBuffer.for_policy(policy, 30, 8, device=device)
+    buffer = (
+        DeviceBuffer(policy, 30, 8, device)
+        if device
+        else vecpg.RolloutBuffer.for_policy(policy, 30, 8)
+    )
     collector = vecpg.Collector(envs, learner.actor, buffer)
     noise = np.random.default_rng(0).random(buffer.actions.shape, np.float32)
     collector._draw_noise = lambda _: buffer.actions.__setitem__(
@@ -139,7 +144,7 @@ def test_a_rollout_and_an_update_each_read_the_device_once(algo, memory, mode, m
     policy = vecpg.Policy(Box(-9, 9, (4,)), Discrete(2), memory=memory)
     policy.observation_normaliser.moments[0] = policy.value_normaliser.moments[0] = 1
     learner = vecpg.Learner(policy, algo=algo, engine="torch", num_envs=4, num_steps=4)
-    buffer = vecpg.RolloutBuffer.for_policy(policy, 4, 4, device="meta")
+    buffer = DeviceBuffer(policy, 4, 4, "meta")
     sampler = DeviceSampler(adapt(TensorCartPole(4, 3, "meta", mode)), learner.actor, buffer, False)
     sampler.restart(0)
     for work, reader in [(sampler.fill, "fill"), (partial(learner.update, buffer), "read")]:
@@ -185,11 +190,11 @@ def test_a_run_from_a_gpu_goes_on_without_one(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "traits", "device"),
     [
-        ({"algo": "ppo"}, Traits(1), "cpu"),
-        ({"hidden_sizes": [1024] * 3, "num_envs": 4096}, Traits(1), "cuda"),
-        ({"hidden_sizes": [1024] * 3, "num_envs": 4096}, Traits(0), "cpu"),
-        ({}, Traits(1, "images", images=True), "cuda"),
-        ({}, Traits(1, "an env of tensors", env_device="cuda:0"), "cuda"),
+        ({"algo": "ppo"}, JobTraits(1), "cpu"),
+        ({"hidden_sizes": [1024] * 3, "num_envs": 4096}, JobTraits(1), "cuda"),
+        ({"hidden_sizes": [1024] * 3, "num_envs": 4096}, JobTraits(0), "cpu"),
+        ({}, JobTraits(1, "images", images=True), "cuda"),
+        ({}, JobTraits(1, "an env of tensors", env_device="cuda:0"), "cuda"),
     ],
 )
 def test_auto_follows_its_rule(options, traits, device):

@@ -62,7 +62,7 @@ def outcome(recipe, options, is_long=False, is_loop=False):
     env = envs.env_function(recipe)
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.object(vectorization, "_LEAST_STEPS_FOR_WORKERS", 1 if is_long else 10**9),
+        patch.object(vectorization, "_MIN_STEPS_FOR_WORKERS", 1 if is_long else 10**9),
     ):
         try:
             if is_loop:

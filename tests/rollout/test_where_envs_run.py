@@ -36,7 +36,7 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="expects forks")
 
 @pytest.fixture(autouse=True)
 def _every_run_is_long(monkeypatch):
-    monkeypatch.setattr(vectorization, "_LEAST_STEPS_FOR_WORKERS", 1)
+    monkeypatch.setattr(vectorization, "_MIN_STEPS_FOR_WORKERS", 1)
 
 
 class OneStep(Endless):

@@ -40,7 +40,9 @@ def test_everything_around_the_network_is_inside(memory, encoder):
 
     settings = {"memory": memory, "time_limit": 9, "masked": True, "encoder": encoder and Own}
     policy = vecpg.Policy(observations, actions, actor_keys=["eye", "arm", "hint"], **settings)
-    randomised(policy).observation_normaliser.numbers[:] = torch.tensor([[0.3], [0.5], [2.0]])
+    randomised(policy).observation_normaliser.mean_scale_limit[:] = torch.tensor(
+        [[0.3], [0.5], [2.0]]
+    )
     session = onnxruntime.InferenceSession(vecpg.export(policy, "a.onnx").path)
     batches, rng, state = (
         batch_space(observations, 5),

@@ -27,9 +27,9 @@ def fake_run(folder, lines, **options):
 
 
 def test_separate_jobs_merge_and_the_csv_has_the_numbers(capsys):
-    for seed, slope in enumerate([1, 2, 4, 100]):
+    for seed, grad in enumerate([1, 2, 4, 100]):
         steps = np.linspace(10, 50, 3 + seed).tolist()
-        lines = [{"steps": x, "seconds": x / 10, "losses/entropy": slope * x} for x in steps]
+        lines = [{"steps": x, "seconds": x / 10, "losses/entropy": grad * x} for x in steps]
         fake_run(f"job-{seed}", lines, seed=seed, cores=1 + seed)
     with open("job-0/metrics.jsonl", "a") as file:
         file.write('{"steps": 6')  # it is still running

@@ -16,16 +16,18 @@ from helpers import ALGOS, ENGINES, ENVIRONMENT, python, trained, weights
 
 import vecpg
 from vecpg.runs.folder import read_metrics, read_summary
-from vecpg.system.distributed import ALONE, join
+from vecpg.system.distributed import SINGLE_PROCESS, join_process_group
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs gloo and signals")
 
 
-def updated(algo, engine, columns, team):
+def updated(algo, engine, columns, process_group):
     """Two updates on these envs' share of one made-up rollout, in which many rows are filler."""
     policy, rng = vecpg.Policy(Box(-9, 9, (3,)), Box(-1, 1, (2,))), np.random.default_rng(0)
     steps = {"num_minibatches" if algo == "ppo" else "critic_minibatches": 1}
-    learner = vecpg.Learner(policy, algo=algo, engine=engine, team=team, cores=1, **steps)
+    learner = vecpg.Learner(
+        policy, algo=algo, engine=engine, process_group=process_group, cores=1, **steps
+    )
     buffer = vecpg.RolloutBuffer.for_policy(policy, 6, columns.stop - columns.start)
     for _ in range(2):
         buffer.observations[...] = rng.normal(np.arange(8)[:, None], 2, (7, 8, 3))[:, columns]
@@ -38,16 +40,16 @@ def updated(algo, engine, columns, team):
 
 
 def as_a_rank():
-    team, results = join(), {}
+    process_group, results = join_process_group(), {}
     for algo in ALGOS:
         for engine in ENGINES:
-            own = slice(4 * team.rank, 4 * team.rank + 4)
-            results[f"{algo} {engine}"] = updated(algo, engine, own, team)
+            own = slice(4 * process_group.rank, 4 * process_group.rank + 4)
+            results[f"{algo} {engine}"] = updated(algo, engine, own, process_group)
     options = {"num_envs": 8, "autoreset": "next-step", "eval_every": 30_000, "eval_episodes": 4}
     for total in (40_000, 90_000):
         run = trained("CartPole-v1", run_dir="run", resume=True, total_timesteps=total, **options)
     results |= {"run": weights(run.policy), "seen": run.buffer.observations[-1].ravel()}
-    np.savez(f"rank-{team.rank}.npz", **results)
+    np.savez(f"rank-{process_group.rank}.npz", **results)
 
 
 def test_two_ranks_make_one_update_and_one_run():
@@ -58,7 +60,7 @@ def test_two_ranks_make_one_update_and_one_run():
     for name in first:
         assert np.array_equal(first[name], second[name]), name
         if name != "run":
-            expected = updated(*name.split(), slice(0, 8), ALONE)
+            expected = updated(*name.split(), slice(0, 8), SINGLE_PROCESS)
             np.testing.assert_allclose(first[name], expected, atol=3e-5, rtol=1e-5, err_msg=name)
     summary, log = read_summary(Path("run")), read_metrics(Path("run"))
     assert 90_000 <= summary["steps"] <= 92_048

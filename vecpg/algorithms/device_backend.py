@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from vecpg import returns
-from vecpg.algorithms.host_backend import Work
-from vecpg.algorithms.minibatches import Planner
+from vecpg.algorithms.host_backend import HostBackend
+from vecpg.algorithms.minibatches import MinibatchPlanner
 from vecpg.algorithms.running_statistics import TensorMoments
 from vecpg.config.options import Config
 from vecpg.engines.torch.engine import TorchEngine
@@ -18,27 +18,36 @@ from vecpg.policy.networks import Normaliser
 from vecpg.policy.policy import Policy
 from vecpg.rollout.buffer import RolloutBuffer, flat
 from vecpg.rollout.device_buffer import DeviceBuffer
-from vecpg.system.distributed import Team
+from vecpg.system.distributed import ProcessGroup
 
 
-class DeviceWork(Work):
+class DeviceBackend(HostBackend):
     """The policy's statistics have copies on the device, which `read` brings back."""
 
     moments_kind = TensorMoments
 
     def __init__(
-        self, policy: Policy, config: Config, engine: TorchEngine, planner: Planner, team: Team
+        self,
+        policy: Policy,
+        config: Config,
+        engine: TorchEngine,
+        planner: MinibatchPlanner,
+        process_group: ProcessGroup,
     ) -> None:
         self._policy, self._placement, self._device = policy, engine.placement, engine.device
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._mirror: DeviceBuffer | None = None
-        super().__init__(policy, config, engine, planner, team)
+        super().__init__(policy, config, engine, planner, process_group)
 
     def _held(self, normaliser: Normaliser) -> tuple[Any, Any]:
         is_input = normaliser is self._policy.observation_normaliser
-        numbers = self._placement.numbers if is_input else normaliser.numbers.to(self._device)
+        numbers = (
+            self._placement.mean_scale_limit
+            if is_input
+            else normaliser.mean_scale_limit.to(self._device)
+        )
         held = normaliser.moments.to(self._device), numbers
-        self._copies += zip((normaliser.moments, normaliser.numbers), held, strict=True)
+        self._copies += zip((normaliser.moments, normaliser.mean_scale_limit), held, strict=True)
         return held
 
     def open(self, buffer: RolloutBuffer) -> RolloutBuffer:
@@ -92,7 +101,7 @@ class DeviceWork(Work):
 
     def read(self, sums: Sequence[Any], common: Sequence[Any]) -> list[float]:
         table = torch.stack([self._number(own) for own in (*sums, *common)])
-        self._team.sum(table[: len(sums)])
+        self._process_group.all_reduce(table[: len(sums)])
         parts = [table, *(copy.flatten() for _, copy in self._copies)]
         figures, *statistics = torch.cat(parts).cpu().split([len(part) for part in parts])
         for (own, _), new in zip(self._copies, statistics, strict=True):

@@ -9,18 +9,19 @@ import numpy as np
 import torch
 
 from vecpg import formulas, returns
-from vecpg.algorithms.host_backend import Work
-from vecpg.algorithms.minibatches import Planner
-from vecpg.algorithms.timeout_bias import TimeoutGauge
+from vecpg.algorithms.host_backend import HostBackend
+from vecpg.algorithms.minibatches import MinibatchPlanner
+from vecpg.algorithms.timeout_bias import TimeoutBias
 from vecpg.config.defaults import resolve
-from vecpg.config.devices import checked_device, traits_of
-from vecpg.config.options import LEARNER_OPTIONS, OPTIONS
-from vecpg.engines.interface import Actor, Batch, Engine, Moments, Objective
+from vecpg.config.options import LEARNER_OPTIONS, OPTIONS, Config
+from vecpg.engines.interface import Actor, AdamState, Batch, Engine, Objective
 from vecpg.errors import InputError, diverged
 from vecpg.policy.policy import Policy
+from vecpg.policy.traits import traits_of
 from vecpg.rollout.buffer import RolloutBuffer, flat
-from vecpg.system.distributed import ALONE, Team
+from vecpg.system.distributed import ProcessGroup
 from vecpg.system.files import Archive, are_counts, are_numbers, require
+from vecpg.system.gpus import checked_device
 
 if TYPE_CHECKING:
     from vecpg.engines.torch.engine import ExtraLoss
@@ -57,24 +58,47 @@ class Learner:
         policy: Policy,
         *,
         extra_loss: "ExtraLoss | None" = None,
-        team: Team = ALONE,
+        process_group: ProcessGroup = SINGLE_PROCESS,
         **options: Any,
     ) -> None:
         for name in options.keys() & OPTIONS.keys() - LEARNER_OPTIONS:
             raise InputError(f"a Learner would ignore {name}; it belongs to the Policy or the run")
-        self.policy, self._team, self._extra_loss = policy, team, extra_loss
-        self.config = config = resolve(options, traits_of(policy, extra_loss))
+        config = resolve(options, traits_of(policy, extra_loss))
+        self._set_up(policy, config, extra_loss, process_group)
+
+    @classmethod
+    def from_config(
+        cls,
+        policy: Policy,
+        config: Config,
+        extra_loss: "ExtraLoss | None",
+        process_group: ProcessGroup,
+    ) -> "Learner":
+        """For a trainer, whose options are resolved already."""
+        learner = cls.__new__(cls)
+        learner._set_up(policy, config, extra_loss, process_group)
+        return learner
+
+    def _set_up(
+        self,
+        policy: Policy,
+        config: Config,
+        extra_loss: "ExtraLoss | None",
+        process_group: ProcessGroup,
+    ) -> None:
+        self.policy, self.config = policy, config
+        self._process_group, self._extra_loss = process_group, extra_loss
         if (config.truncation == "finite-horizon") != (policy.time_limit is not None):
             raise InputError(
                 "a policy has a time_limit if, and only if, truncation is finite-horizon"
             )
         self.gradient_steps = 0
         self.seconds = {"returns": 0.0, "update": 0.0}
-        self.timeouts = TimeoutGauge()
+        self.timeouts = TimeoutBias()
         self._engine = self._new_engine()
-        self._planner = Planner(config.seed, team)
-        self._works: dict[bool, Work] = {}
-        clip_coef = config.clip_coef if config.algo == "ppo" else math.inf
+        self._planner = MinibatchPlanner(config.seed, process_group)
+        self._works: dict[bool, HostBackend] = {}
+        clip_coef = config.clip_coef if config.algorithm.clips_ratio else math.inf
         self._objective = Objective(clip_coef, config.ent_coef, config.max_grad_norm)
         self._normalises = config.norm_obs and bool(policy.observation_codec.normalised.any())
         self._value_head = list(policy.critic.head.parameters())
@@ -89,7 +113,7 @@ class Learner:
     def estimate(self, buffer: RolloutBuffer) -> Estimates:
         """The advantages and the critic's targets for a rollout, before any standardising."""
         work = self._work_for(buffer)
-        with self.holding():
+        with self.holding_weights():
             return self._estimate(work, work.open(buffer))[0]
 
     def update(self, buffer: RolloutBuffer, progress: float = 0.0) -> Losses | None:
@@ -97,15 +121,15 @@ class Learner:
 
         `progress` runs from 0 to 1 over training, and anneals the learning rates.
         """
-        with self._engine.holding():
+        with self._engine.holding_weights():
             losses = self._update(buffer, progress)
         if self._normalises and (codec := self.policy.observation_codec).has_high_precision:
             self.policy.observation_normaliser.recentre(codec.high_precision)
         return losses
 
-    def holding(self) -> AbstractContextManager[None]:
+    def holding_weights(self) -> AbstractContextManager[None]:
         """Around many updates, this spares the engine handing the weights back after each."""
-        return self._engine.holding()
+        return self._engine.holding_weights()
 
     def _update(self, buffer: RolloutBuffer, progress: float) -> Losses | None:
         started, work = time.perf_counter(), self._work_for(buffer)
@@ -115,7 +139,7 @@ class Learner:
         observations = flat(buffer.observations)
         if warming := self._needs_warming():
             work.observations.merge(observations, work.valid)
-            if {"actor", "critic"} & {*self.policy.own_modules}:
+            if {"actor", "critic"} & {*self.policy.user_modules}:
                 work.read([], [0.0])
                 return None  # they do not ignore their input, which has just changed
         estimates, shifts = self._estimate(work, buffer)
@@ -125,7 +149,7 @@ class Learner:
 
         own = buffer.log_probs.reshape(-1), advantages, targets, buffer.valid.reshape(-1)
         batch = Batch(observations, flat(buffer.actions), *own)
-        totals = self._train(work, buffer, batch, self.rate_share(progress))
+        totals = self._train(work, buffer, batch, self.lr_fraction(progress))
         if self._normalises and not warming:
             work.observations.merge(observations, work.valid)
         losses = self._losses(work.read([*totals, *shifts], spreads))
@@ -133,14 +157,14 @@ class Learner:
         self.seconds["update"] += time.perf_counter() - estimated
         return losses
 
-    def rate_share(self, progress: float) -> float:
+    def lr_fraction(self, progress: float) -> float:
         return max(1 - progress, 0.0) if self.config.anneal_lr else 1.0
 
     def state(self) -> Archive:
         """All that the learner adds to the policy, in the same form under both engines."""
         moments, arrays = self._engine.moments(), {}
         for name, parameter in self.policy.named_parameters():
-            for field, array in zip(Moments._fields, moments.get(parameter, ()), strict=False):
+            for field, array in zip(AdamState._fields, moments.get(parameter, ()), strict=False):
                 arrays[f"adam/{field}/{name}"] = np.asarray(array)
         description = {"gradient_steps": self.gradient_steps, "seconds": self.seconds}
         description |= {"timeouts": self.timeouts.state(), "shuffles": self._planner.state()}
@@ -154,7 +178,7 @@ class Learner:
             )
         parameters, moments = dict(self.policy.named_parameters()), {}
         for name in {key.split("/", 2)[2] for key in arrays if key.startswith("adam/")}:
-            stored = Moments(*(arrays[f"adam/{field}/{name}"] for field in Moments._fields))
+            stored = AdamState(*(arrays[f"adam/{field}/{name}"] for field in AdamState._fields))
             _require_sound(stored, parameters[name], name)
             moments[parameters[name]] = stored
         self._engine.restore(moments)
@@ -174,23 +198,27 @@ class Learner:
         if config.engine == "compiled":
             from vecpg.engines.compiled.engine import CompiledEngine
 
-            return CompiledEngine(self.policy, config.cores, self._team)
+            return CompiledEngine(self.policy, config.cores, self._process_group)
         from vecpg.engines.torch.engine import TorchEngine
 
-        own = {"graphs": config.cuda_graphs, "extra_loss": self._extra_loss, "team": self._team}
+        own = {
+            "graphs": config.cuda_graphs,
+            "extra_loss": self._extra_loss,
+            "process_group": self._process_group,
+        }
         return TorchEngine(self.policy, config.cores, checked_device(config.device), **own)  # type: ignore[arg-type]
 
-    def _work_for(self, buffer: RolloutBuffer) -> Work:
+    def _work_for(self, buffer: RolloutBuffer) -> HostBackend:
         buffer.require_fit(self.actor)
         buffer.move_origin(self.actor.origin)
         on_device = self.config.device != "cpu" or not isinstance(buffer.valid, np.ndarray)
         if on_device not in self._works:
-            kind: Any = Work
+            kind: Any = HostBackend
             if on_device:
                 if self.config.engine != "torch":
                     raise InputError("a buffer of tensors needs a Learner with engine='torch'")
-                from vecpg.algorithms.device_backend import DeviceWork as kind
-            own = self._engine, self._planner, self._team
+                from vecpg.algorithms.device_backend import DeviceBackend as kind
+            own = self._engine, self._planner, self._process_group
             self._works[on_device] = kind(self.policy, self.config, *own)
         return self._works[on_device]
 
@@ -202,11 +230,11 @@ class Learner:
         networks = {"actor": policy.actor, "critic": policy.critic}
         # One that has learned on raw observations keeps to them.
         self._normalises = all(
-            networks[role].is_new for role in networks.keys() - policy.own_modules
+            networks[role].is_new for role in networks.keys() - policy.user_modules
         )
         return self._normalises
 
-    def _estimate(self, work: Work, buffer: RolloutBuffer) -> tuple[Estimates, list[Any]]:
+    def _estimate(self, work: HostBackend, buffer: RolloutBuffer) -> tuple[Estimates, list[Any]]:
         """Also the sums of squares for the timeout gauge, and whether it is blind."""
         config, timed_out = self.config, buffer.truncated > buffer.terminated
         values = _in_reward_units(work.outputs(buffer), work).reshape(-1, buffer.num_envs)
@@ -229,7 +257,7 @@ class Learner:
             advantages[...] = targets
         return Estimates(advantages, targets), shifts
 
-    def _standardise(self, work: Work, advantages: Any, targets: Any) -> list[Any]:
+    def _standardise(self, work: HostBackend, advantages: Any, targets: Any) -> list[Any]:
         """Put both into the networks' units in place. Returns their number and their variances."""
         config, own = self.config, work.batch
         own.merge(targets[:, None], work.valid)
@@ -239,20 +267,20 @@ class Learner:
         # The head has to follow a change of units, so a frozen one keeps them.
         if config.norm_reward and all(weights.requires_grad for weights in self._value_head):
             self._merge_targets(work, targets)
-        targets -= work.targets.numbers[0, 0]
-        targets *= work.targets.numbers[1, 0]
+        targets -= work.targets.mean_scale_limit[0, 0]
+        targets *= work.targets.mean_scale_limit[1, 0]
         if config.norm_adv and config.baseline == "value" and work.count > 1:
-            advantages -= own.numbers[0, 0]
-            advantages *= own.numbers[1, 0]
+            advantages -= own.mean_scale_limit[0, 0]
+            advantages *= own.mean_scale_limit[1, 0]
         elif config.norm_adv:  # only scaled: centring would be a baseline, or leave nothing
-            advantages *= formulas.inverse_spread(0.0, variance + mean**2)
+            advantages *= formulas.inverse_std(0.0, variance + mean**2)
         return [count, variance, target_variance]
 
-    def _merge_targets(self, work: Work, targets: Any) -> None:
+    def _merge_targets(self, work: HostBackend, targets: Any) -> None:
         """Change the critic's units, but none of its values. A new critic starts at the mean."""
-        policy, numbers = self.policy, work.targets.numbers
+        policy, numbers = self.policy, work.targets.mean_scale_limit
         is_new = policy.value_normaliser.is_empty and (
-            "critic" in policy.own_modules or policy.critic.is_new
+            "critic" in policy.user_modules or policy.critic.is_new
         )
         old_mean, old_scale, _ = numbers[:, 0] * 1
         work.targets.merge(targets[:, None], work.valid)
@@ -260,12 +288,18 @@ class Learner:
             mean, scale, _ = numbers[:, 0]
             policy.critic.rescale(scale / old_scale, (old_mean - mean) * scale)
 
-    def _train(self, work: Work, buffer: RolloutBuffer, batch: Batch, rate_share: float) -> Any:
+    def _train(
+        self, work: HostBackend, buffer: RolloutBuffer, batch: Batch, lr_fraction: float
+    ) -> Any:
         config, totals = self.config, 0
-        together = config.algo == "ppo" or bool(self._extra_loss) or self._engine.shares_weights
+        together = (
+            config.algorithm.actor_takes_minibatches
+            or bool(self._extra_loss)
+            or self._engine.shares_weights
+        )
         minibatches = config.num_minibatches if together else config.critic_minibatches
-        actor_rate = rate_share * config.learning_rate
-        critic_rate = rate_share * config.critic_learning_rate
+        actor_rate = lr_fraction * config.learning_rate
+        critic_rate = lr_fraction * config.critic_learning_rate
         for critic in work.plans(buffer, config.update_epochs, minibatches, critic_rate):
             if together:
                 actor = critic._replace(learning_rate=actor_rate)
@@ -306,7 +340,7 @@ def _max_log_std(policy: Policy) -> Any:
     return ceiling.maximum(policy.actor.log_std.detach()).clamp(max=math.log(_MAX_UNBOUNDED_STD))
 
 
-def _require_sound(moments: Moments, parameter: Any, name: str) -> None:
+def _require_sound(moments: AdamState, parameter: Any, name: str) -> None:
     shapes = moments.mean.shape, moments.square.shape, moments.steps.shape
     require(
         shapes == (parameter.shape, parameter.shape, ()), f"the shape of Adam's state for {name}"
@@ -316,7 +350,7 @@ def _require_sound(moments: Moments, parameter: Any, name: str) -> None:
     require(is_sound, f"Adam's state for {name}")
 
 
-def _in_reward_units(outputs: Any, work: Work) -> Any:
-    outputs /= work.targets.numbers[1, 0]
-    outputs += work.targets.numbers[0, 0]
+def _in_reward_units(outputs: Any, work: HostBackend) -> Any:
+    outputs /= work.targets.mean_scale_limit[1, 0]
+    outputs += work.targets.mean_scale_limit[0, 0]
     return outputs

@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from vecpg.engines.interface import Plan
-from vecpg.kernels.jit import Ints, Rows, kernel
-from vecpg.system.distributed import ALONE, Team
+from vecpg.engines.interface import MinibatchPlan
+from vecpg.kernels.jit import Ints, RowIndices, kernel
+from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup
 
-_MOST_ROWS = 1 << 20  # in a plan of several epochs, so that memory does not grow with the epochs
+_MAX_ROWS = 1 << 20  # in a plan of several epochs, so that memory does not grow with the epochs
 
 
-class Planner:
-    def __init__(self, seed: int, team: Team = ALONE) -> None:
-        self._state, self._team = np.random.default_rng([seed, 2]).integers(2**62, size=1), team
+class MinibatchPlanner:
+    def __init__(self, seed: int, process_group: ProcessGroup = SINGLE_PROCESS) -> None:
+        self._state, self._process_group = (
+            np.random.default_rng([seed, 2]).integers(2**62, size=1),
+            process_group,
+        )
         self.restore(self.state())
 
     def state(self) -> int:
@@ -23,23 +26,27 @@ class Planner:
 
     def restore(self, state: int) -> None:
         """From rank 0's state. The other ranks' follow from it."""
-        self._state[0] = state ^ self._team.rank
+        self._state[0] = state ^ self._process_group.rank
 
-    def plans(self, rows: Any, epochs: int, minibatches: int, rate: float) -> Iterator[Plan]:
+    def plans(
+        self, rows: Any, epochs: int, minibatches: int, rate: float
+    ) -> Iterator[MinibatchPlan]:
         """Use every row once per epoch, in minibatches whose sizes differ by at most one.
 
         Ranks must take the same number of steps, so theirs may be empty.
         """
         size = len(rows)
-        if self._team.size == 1:
+        if self._process_group.size == 1:
             minibatches = min(minibatches, size)
         if epochs == minibatches == 1:
-            yield Plan(rows, _bounds(size, 1, 1), rate)
+            yield MinibatchPlan(rows, _bounds(size, 1, 1), rate)
             return
-        at_once = max(_MOST_ROWS // max(size, 1), 1)
+        at_once = max(_MAX_ROWS // max(size, 1), 1)
         for done in range(0, epochs, at_once):
             count = min(at_once, epochs - done)
-            yield Plan(self._shuffled(rows, count), _bounds(size, count, minibatches), rate)
+            yield MinibatchPlan(
+                self._shuffled(rows, count), _bounds(size, count, minibatches), rate
+            )
 
     def _shuffled(self, rows: Any, times: int) -> Any:
         if isinstance(rows, np.ndarray):
@@ -62,7 +69,7 @@ def _bounds(size: int, epochs: int, minibatches: int) -> Ints:
 
 
 @kernel
-def _shuffle(rows: Rows, order: Rows, state: Ints) -> None:
+def _shuffle(rows: RowIndices, order: RowIndices, state: Ints) -> None:
     """Fill `order` with permutations of `rows`: Fisher-Yates on SplitMix64, 5x NumPy's speed."""
     counter = np.uint64(state[0])
     for start in range(0, len(order), len(rows)):

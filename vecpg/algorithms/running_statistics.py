@@ -7,12 +7,12 @@ import numpy as np
 
 from vecpg import formulas
 from vecpg.algorithms import outliers
-from vecpg.kernels.jit import Doubles2D, Flags, Floats2D, Rows, inlined, kernel, unchecked
-from vecpg.system.distributed import ALONE, Team
+from vecpg.kernels.jit import Doubles2D, Flags, Floats2D, RowIndices, inlined, kernel, unchecked
+from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup
 
 FOREVER = 1e30  # a memory that forgets nothing; unlike infinity, 0 times it is 0
 
-_merged, _inverse_spread = inlined(formulas.merged_moments), inlined(formulas.inverse_spread)
+_merged, _inverse_std = inlined(formulas.merged_moments), inlined(formulas.inverse_std)
 _observation_scale = inlined(formulas.observation_scale)
 _may_have_outliers = inlined(outliers.may_have_outliers)
 
@@ -31,10 +31,14 @@ class RunningMoments:
         numbers: Any,
         memory: float,
         chosen: Flags | None = None,
-        team: Team = ALONE,
+        process_group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        self.moments, self.numbers = moments, numbers
-        self._memory, self._team, self._are_observations = memory, team, chosen is not None
+        self.moments, self.mean_scale_limit = moments, numbers
+        self._memory, self._process_group, self._are_observations = (
+            memory,
+            process_group,
+            chosen is not None,
+        )
         self._limit = formulas.OBSERVATION_LIMIT if self._are_observations else math.inf
         self._chosen = np.ones(moments.shape[1], bool) if chosen is None else chosen
         places = np.flatnonzero(self._chosen)
@@ -43,21 +47,21 @@ class RunningMoments:
         self._suspects = np.zeros(self._stop - self._first, bool)
         self._unbounded = np.repeat([[-np.inf], [np.inf]], len(self._suspects), 1)
 
-    def merge(self, data: Floats2D, rows: Rows) -> None:
+    def merge(self, data: Floats2D, rows: RowIndices) -> None:
         """Take in these rows of `data`, and those of every other rank."""
         _measure(data, rows, self._first, self._unbounded, self._batch)
         if self._are_observations and _find_suspects(
             self._batch, self.moments, self._first, self._chosen, self._suspects
         ):
             _measure(data, rows, self._first, self._plausible_bounds(data, rows), self._batch)
-        if self._team.size > 1:
+        if self._process_group.size > 1:
             self._batch[...] = self._pooled(
-                self._batch, np.zeros((self._team.size, *self._batch.shape))
+                self._batch, np.zeros((self._process_group.size, *self._batch.shape))
             )
         own = self._first, self._chosen, self._memory, self._limit, self._are_observations
-        _absorb(self._batch, self.moments, self.numbers, *own)
+        _absorb(self._batch, self.moments, self.mean_scale_limit, *own)
 
-    def _plausible_bounds(self, data: Floats2D, rows: Rows) -> Doubles2D:
+    def _plausible_bounds(self, data: Floats2D, rows: RowIndices) -> Doubles2D:
         columns, bounds = self._first + np.flatnonzero(self._suspects), self._unbounded.copy()
         rows = rows[:: outliers.sampling_stride(len(rows), len(self._suspects))]
         ordered = np.sort(data[rows, columns[:, None]]).T.astype(np.float64)
@@ -67,8 +71,8 @@ class RunningMoments:
 
     def _pooled(self, batch: Any, table: Any) -> Any:
         """The moments of all ranks' batches, merged in one order so that all get the same bits."""
-        table[self._team.rank] = batch
-        self._team.sum(table)
+        table[self._process_group.rank] = batch
+        self._process_group.all_reduce(table)
         pooled = table[0]
         for other in table[1:]:
             pooled = formulas.merged_moments(pooled, other, FOREVER)
@@ -94,16 +98,16 @@ class TensorMoments(RunningMoments):
             )
             clipped = data.clamp(*(end.float() for end in _tensor_bounds(data, rows, old)))
             batch = _tensor_moments(clipped, rows).where(is_suspect, batch)
-        if self._team.size > 1:
-            batch = self._pooled(batch, batch.new_zeros(self._team.size, *batch.shape))
+        if self._process_group.size > 1:
+            batch = self._pooled(batch, batch.new_zeros(self._process_group.size, *batch.shape))
         moments = torch.stack(formulas.merged_moments(old, batch, self._memory))
-        scale = formulas.inverse_spread(moments[1], moments[2])
+        scale = formulas.inverse_std(moments[1], moments[2])
         if self._are_observations:
-            old_scale = self.numbers[1, own].where(old[0] > 0, math.inf)
+            old_scale = self.mean_scale_limit[1, own].where(old[0] > 0, math.inf)
             scale = formulas.observation_scale(scale, moments[1], moments[2], old_scale)
         numbers = torch.stack([moments[1], scale, torch.full_like(scale, self._limit)])
         changes = self._flags & (batch[0] > 0)
-        for held, new in ((self.moments, moments), (self.numbers, numbers)):
+        for held, new in ((self.moments, moments), (self.mean_scale_limit, numbers)):
             held[:, own] = new.to(held.dtype).where(changes, held[:, own])
 
 
@@ -144,7 +148,9 @@ def _find_suspects(
 
 @unchecked
 @kernel
-def _measure(data: Floats2D, rows: Rows, first: int, bounds: Doubles2D, batch: Doubles2D) -> None:
+def _measure(
+    data: Floats2D, rows: RowIndices, first: int, bounds: Doubles2D, batch: Doubles2D
+) -> None:
     """The count, mean and variance of these rows, each number clipped to its feature's bounds."""
     size, low, high = batch.shape[1], bounds[0], bounds[1]
     # Sums of distances from one of the rows lose no precision on features far from zero.
@@ -195,7 +201,7 @@ def _absorb(
             old_scale = numbers[1, i] if moments[0, i] else math.inf
             count, mean, variance = _merged(moments[:, i], batch[:, i - first], memory)
             moments[0, i], moments[1, i], moments[2, i] = count, mean, variance
-            scale = _inverse_spread(mean, variance)
+            scale = _inverse_std(mean, variance)
             if are_observations:
                 scale = _observation_scale(scale, mean, variance, old_scale)
             numbers[0, i], numbers[1, i], numbers[2, i] = mean, scale, limit

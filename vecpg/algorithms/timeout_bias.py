@@ -11,7 +11,7 @@ from vecpg.rollout.buffer import RolloutBuffer
 from vecpg.system.files import are_numbers, require
 
 
-class Shifts(NamedTuple):
+class TargetShifts(NamedTuple):
     """Root mean square changes of the targets from those of `bootstrap`, over all samples, in
     standard deviations of the advantages."""
 
@@ -19,7 +19,7 @@ class Shifts(NamedTuple):
     last_value: float
 
 
-class TimeoutGauge:
+class TimeoutBias:
     def __init__(self) -> None:
         # Sums of squares: the two shifts, and the advantages about their mean.
         self._squares, self._reported = np.zeros(3), np.zeros(3)
@@ -39,19 +39,19 @@ class TimeoutGauge:
         require(all(map(operator.ge, squares, reported)), "the timeout report")
         self._is_blind, self._squares[:], self._reported[:] = bool(is_blind), squares, reported
 
-    def overall(self) -> Shifts | None:
+    def overall(self) -> TargetShifts | None:
         return self._shifts(self._squares)
 
-    def take_recent(self) -> Shifts | None:
+    def take_recent(self) -> TargetShifts | None:
         """Since the last call."""
         recent, self._reported = self._squares - self._reported, self._squares.copy()
         return self._shifts(recent)
 
-    def _shifts(self, squares: Doubles) -> Shifts | None:
+    def _shifts(self, squares: Doubles) -> TargetShifts | None:
         terminal, last_value, spread = squares.tolist()
         if self._is_blind or spread <= 0:
             return None
-        return Shifts(math.sqrt(terminal / spread), math.sqrt(last_value / spread))
+        return TargetShifts(math.sqrt(terminal / spread), math.sqrt(last_value / spread))
 
 
 def shift_squares(

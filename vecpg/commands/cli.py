@@ -13,12 +13,13 @@ from typing import Any, NoReturn
 import vecpg
 from vecpg.config.defaults import ALGORITHM_DEFAULTS, resolve
 from vecpg.config.kinds import SWITCH, literal
-from vecpg.config.options import NOT_FLAGS, OPTIONS, checked_options, flag, suggestion
+from vecpg.config.options import NOT_FLAGS, OPTIONS, check_options, flag, suggestion
 from vecpg.config.precedence import layered
-from vecpg.errors import InputError, Terminated, VecpgError, stop
-from vecpg.runs.folder import seed_folders, stored_policy
+from vecpg.errors import InputError, Terminated, VecpgError, raise_terminated
+from vecpg.runs.folder import stored_policy
 from vecpg.system import forking
 from vecpg.system.machine import GC_THRESHOLD
+from vecpg.system.run_files import seed_folders
 
 # What `vecpg eval` can change, with its other spelling and its help.
 _EVAL_OPTIONS = {
@@ -46,7 +47,7 @@ _SWEEP_OPTIONS = {
 def console(arguments: Sequence[str] | None = None) -> NoReturn:
     """`main` as a whole process."""
     gc.set_threshold(GC_THRESHOLD)
-    signal.signal(signal.SIGTERM, stop)  # so that the policy is saved
+    signal.signal(signal.SIGTERM, raise_terminated)  # so that the policy is saved
     forking.is_command = True
     code = main(arguments)
     gc.freeze()  # nothing is gained by a last collection
@@ -88,7 +89,7 @@ def _evaluate(options: dict[str, Any]) -> None:
 
     folder = Path(options.pop("folder"))
     playback = Playback(*map(options.pop, Playback._fields))
-    given, seeds = checked_options(options), seed_folders(folder)
+    given, seeds = check_options(options), seed_folders(folder)
     if seeds and playback.video:
         raise InputError(f"--video takes the folder of one seed, such as {seeds[0]}")
     for run in seeds or [folder]:

@@ -15,7 +15,7 @@ from vecpg.commands.parallel_runs import ParallelRuns, Task
 from vecpg.commands.search_spaces import suggest, to_options
 from vecpg.commands.seeds import train_seeds
 from vecpg.commands.sweep_trials import Outcome, run_trial, survey
-from vecpg.commands.train import OWN_CODE
+from vecpg.commands.train import USER_CODE
 from vecpg.config.defaults import resolve
 from vecpg.config.kinds import number, whole
 from vecpg.config.options import NOT_STORED, as_flags, flag
@@ -62,9 +62,9 @@ def sweep(
     require_extra("sweep", "sweep", "optuna")
     trials = trials if seconds or trials is not None else _DEFAULT_TRIALS
     _check(trials=trials, seconds=seconds, seeds_per_trial=seeds_per_trial, final_seeds=final_seeds)
-    code = {name: options.pop(name) for name in OWN_CODE if name in options}
-    given, team = layered(env, options)
-    if is_batched(env) or team.size > 1 or given.keys() & {"num_seeds", "resume"}:
+    code = {name: options.pop(name) for name in USER_CODE if name in options}
+    given, process_group = layered(env, options)
+    if is_batched(env) or process_group.size > 1 or given.keys() & {"num_seeds", "resume"}:
         raise InputError("a sweep takes no vector env, torchrun, num_seeds or resume")
     config = resolve(given)
     if not config.eval_episodes:

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from vecpg.policy.policy import Policy
 
 MODULES = "encoder", "actor", "critic"
-OWN_CODE = *MODULES, "extra_loss", "eval_env"  # the arguments that are no flags
+USER_CODE = *MODULES, "extra_loss", "eval_env"  # the arguments that are no flags
 
 
 @overload
@@ -26,7 +26,7 @@ def train(env: Any = None, *, num_seeds: int | None = None, **options: Any) -> A
     from vecpg.policy.storage import load
     from vecpg.trainer.loop import UnattendedTrainer
 
-    code = {name: options.pop(name) for name in OWN_CODE if name in options}
+    code = {name: options.pop(name) for name in USER_CODE if name in options}
     given, _ = layered(env, options | {"num_seeds": num_seeds})
     if "num_seeds" in given:
         modules = {name: code.get(name) for name in MODULES}

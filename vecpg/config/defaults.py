@@ -11,8 +11,8 @@ from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
 
-from vecpg.config.devices import Traits, best_device
-from vecpg.config.options import OPTIONS, Config, checked_options, flag
+from vecpg.config.devices import JobTraits, best_device
+from vecpg.config.options import OPTIONS, Config, check_options, flag
 from vecpg.errors import InputError
 from vecpg.system.distributed import local_rank, world_size
 from vecpg.system.machine import usable_cores
@@ -37,7 +37,7 @@ _IMAGE_DEFAULTS: dict[str, dict[str, Any]] = {
     for algo, rate in [("reinforce", 7e-4), ("a2c", 7e-4), ("ppo", 2.5e-4)]
 }
 _IMAGE_DEFAULTS["ppo"] |= {"update_epochs": 4}
-_UNKNOWN = Traits()
+_UNKNOWN = JobTraits()
 _RESHAPING = {"num_steps", "whole_episodes"}
 
 
@@ -58,9 +58,9 @@ _SHAPES = {
 }
 
 
-def resolve(options: Mapping[str, Any], traits: Traits = _UNKNOWN) -> Config:
+def resolve(options: Mapping[str, Any], traits: JobTraits = _UNKNOWN) -> Config:
     """Check the options, alone and together, and fill in the rest."""
-    given = checked_options(options)
+    given = check_options(options)
     algo = given.get("algo", Config.algo)
     _refuse_ignored(given, algo, traits)
     chosen = ALGORITHM_DEFAULTS[algo] | _by_traits(algo, traits) | preset_for(given) | given
@@ -95,7 +95,7 @@ def resolve(options: Mapping[str, Any], traits: Traits = _UNKNOWN) -> Config:
     return replace(config, engine=_engine(config, traits))
 
 
-def _by_traits(algo: str, traits: Traits) -> dict[str, Any]:
+def _by_traits(algo: str, traits: JobTraits) -> dict[str, Any]:
     own = _CONTINUOUS_DEFAULTS.get(algo, {}) if traits.continuous else {}
     return own | _IMAGE_DEFAULTS[algo] if traits.images else own
 
@@ -106,7 +106,7 @@ def preset_for(given: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     name = given.get("env_id", "").rpartition(":")[2]
     own: Any = next((table for table in _presets() if fnmatchcase(name, table["ids"])), {})
-    preset = checked_options(own.get(given.get("algo", Config.algo), {}))
+    preset = check_options(own.get(given.get("algo", Config.algo), {}))
     own_envs = preset.get("num_envs", Config.num_envs)
     is_reshaped = given.get("num_envs", own_envs) != own_envs or given.keys() & _RESHAPING
     # A preset's rollout length and minibatches suit only its own shape.
@@ -120,7 +120,7 @@ def _presets() -> list[dict[str, Any]]:
     return [tomllib.loads(own.read_text("utf-8")) for own in files if own.name.endswith(".toml")]
 
 
-def _refuse_ignored(given: Mapping[str, Any], algo: str, traits: Traits) -> None:
+def _refuse_ignored(given: Mapping[str, Any], algo: str, traits: JobTraits) -> None:
     for name, value in given.items():
         algos = OPTIONS[name].metadata["algos"]
         # Such as --update-epochs 1, which says what REINFORCE and A2C do anyway.
@@ -144,7 +144,7 @@ def _refuse_ignored(given: Mapping[str, Any], algo: str, traits: Traits) -> None
         )
 
 
-def _engine(config: Config, traits: Traits) -> str:
+def _engine(config: Config, traits: JobTraits) -> str:
     needs_torch = traits.needs_torch or ("memory" if config.memory != "none" else None)
     if config.cuda_graphs and config.device == "cpu":
         raise InputError("--cuda-graphs needs --device cuda")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
+from vecpg.config.algorithms import ALGORITHMS, Algorithm
 from vecpg.config.kinds import (
     FILE,
     KEY,
@@ -22,10 +23,9 @@ from vecpg.config.kinds import (
 )
 from vecpg.errors import InputError
 
-ALGORITHMS = ("reinforce", "a2c", "ppo")
 TRUNCATIONS = ("bootstrap", "finite-horizon", "terminal", "last-value")
 AUTORESETS = ("same-step", "next-step", "disabled")
-MOST_ENVS = 1 << 20
+MAX_ENVS = 1 << 20
 NOT_STORED = {"run_dir", "resume", "config", "quiet", "curves"}  # they concern one command
 NOT_FLAGS = {"auto_sampling"}  # vecpg records them in a run's config.toml
 
@@ -37,7 +37,7 @@ _SIZES = several(whole(1, 16384), 64)
 
 def _option(group: str, default: Any, kind: Kind, text: str, algos: tuple[str, ...] = ()) -> Any:
     """An option; with `algos`, one that the other algorithms have no use for."""
-    metadata = {"group": group, "kind": kind, "help": text, "algos": algos or ALGORITHMS}
+    metadata = {"group": group, "kind": kind, "help": text, "algos": algos or tuple(ALGORITHMS)}
     if default == {}:
         return field(default_factory=dict, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -66,7 +66,7 @@ class Config:
     action_masks: bool = _option(
         "env", True, SWITCH, "apply the env's action masks, if it gives any")
     num_envs: int = _option(
-        "env", 16, whole(1, MOST_ENVS), "envs that are stepped together; under torchrun, per rank")
+        "env", 16, whole(1, MAX_ENVS), "envs that are stepped together; under torchrun, per rank")
     vectorization: str = _option(
         "env", "auto", one_of("auto", "sync", "async", "native", "workers", "compiled"),
         "how the envs are stepped; auto takes the fastest way that is valid")
@@ -224,6 +224,10 @@ class Config:
         "evaluation", None, _STEPS, "the time limit in evaluation (default: as in training)")
 
     @property
+    def algorithm(self) -> Algorithm:
+        return ALGORITHMS[self.algo]
+
+    @property
     def has_process_per_env(self) -> bool:
         """By the user's choice, as some simulators need."""
         has_own_worker = self.num_workers == self.num_envs and not self.auto_sampling
@@ -270,7 +274,7 @@ def as_flags(options: Mapping[str, Any]) -> str:
     return " ".join(typed(*option) for option in options.items())
 
 
-def checked(name: str, value: Any) -> Any:
+def check_option(name: str, value: Any) -> Any:
     """`value` as option `name` holds it, or an error that says what the option takes."""
     if name not in OPTIONS:
         raise InputError(f"there is no option {name!r}{suggestion(name)}")
@@ -280,13 +284,13 @@ def checked(name: str, value: Any) -> Any:
     return kind.convert(value)
 
 
-def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Check each option by itself. None stands for the default."""
     options = dict(options)
     if "no_preset" in options:  # the flag's own spelling
-        options["preset"] = not checked("preset", options.pop("no_preset"))
+        options["preset"] = not check_option("preset", options.pop("no_preset"))
     return {
-        name: checked(name, value)
+        name: check_option(name, value)
         for name, value in options.items()
         if value is not None or name not in OPTIONS
     }

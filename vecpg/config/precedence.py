@@ -5,14 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vecpg.config.devices import gpu_count
-from vecpg.config.options import OPTIONS, POLICY_OPTIONS, Config, checked_options, flag
-from vecpg.config.toml_file import CONFIG_FILE, Unstored, read_options, require_stored, unstored_in
+from vecpg.config.options import OPTIONS, POLICY_OPTIONS, Config, check_options, flag
+from vecpg.config.toml_file import Unstored, read_options, require_stored, unstored_in
 from vecpg.errors import InputError
-from vecpg.runs.folder import POLICY_FILE, holds_run, seed_folders
-from vecpg.system.distributed import Team, join, local_rank
+from vecpg.system.distributed import ProcessGroup, join_process_group, local_rank
 from vecpg.system.files import damage_in, read_archive
+from vecpg.system.gpus import gpu_count
 from vecpg.system.machine import usable_cores
+from vecpg.system.run_files import CONFIG_FILE, POLICY_FILE, holds_run, seed_folders
 
 DEFAULT_ENV = "CartPole-v1"
 
@@ -27,25 +27,34 @@ _FREE_ON_RESUME = {
 } - {"seed", "num_seeds", "init_from"}
 
 
-def layered(env: Any, options: Options) -> tuple[Options, Team]:
+def layered(env: Any, options: Options) -> tuple[Options, ProcessGroup]:
     """The checked options from all sources, with `env` among them if it is an id.
 
     Under torchrun, only rank 0 needs to have the files.
     """
-    given = checked_options(options)
+    given = check_options(options)
     if env is not None and "env_id" in given:
         raise InputError("pass an env or an env_id, not both")
     given |= {"env_id": env} if isinstance(env, str) else {}
     if isinstance(env, list | tuple) and env and given.setdefault("num_envs", len(env)) != len(env):
         raise InputError(f"the list has {len(env)} envs, so leave out num_envs={given['num_envs']}")
-    team = join(given.get("rank_timeout", Config.rank_timeout))
+    process_group = join_process_group(given.get("rank_timeout", Config.rank_timeout))
     is_own = not isinstance(env, str | None)
     if "config" in given:
-        given = _over(team.led(partial(read_options, Path(given.pop("config")), True)), given, env)
-    if given.get("resume") and (stored := team.led(partial(_stored_run, given))) is not None:
+        given = _over(
+            process_group.on_rank_zero(partial(read_options, Path(given.pop("config")), True)),
+            given,
+            env,
+        )
+    if (
+        given.get("resume")
+        and (stored := process_group.on_rank_zero(partial(_stored_run, given))) is not None
+    ):
         given = _resumed(stored, given, env)
     elif "init_from" in given:
-        network, task = team.led(partial(_starting_point, Path(given["init_from"]).expanduser()))
+        network, task = process_group.on_rank_zero(
+            partial(_starting_point, Path(given["init_from"]).expanduser())
+        )
         _refuse_changes(network, given, "--init-from takes the network as it is")
         if is_own or given.get("env_id", task.get("env_id")) != task.get("env_id"):
             task = {name: task[name] for name in task.keys() - _OF_THE_ENV}
@@ -53,7 +62,7 @@ def layered(env: Any, options: Options) -> tuple[Options, Team]:
     if isinstance(given.get("resume"), str):
         given |= {"run_dir": given["resume"], "resume": True}
     require_stored(given)
-    return (given if is_own else {"env_id": DEFAULT_ENV} | given), team
+    return (given if is_own else {"env_id": DEFAULT_ENV} | given), process_group
 
 
 def _over(stored: Options, given: Options, env: Any) -> Options:
@@ -142,7 +151,7 @@ def _starting_point(path: Path) -> tuple[Options, Options]:
     with damage_in(file):
         settings = read_archive(file).description["settings"]
     with damage_in(file, including_input_errors=True):
-        network = checked_options({name: settings.get(name) for name in POLICY_OPTIONS})
+        network = check_options({name: settings.get(name) for name in POLICY_OPTIONS})
     stored = read_options(file.parent, True) if (file.parent / CONFIG_FILE).is_file() else {}
     names = *_OF_THE_ENV, "algo", "truncation", "action_masks", "gamma"
     return network, {name: stored[name] for name in names if name in stored}

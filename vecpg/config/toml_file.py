@@ -8,14 +8,13 @@ from typing import Any
 
 import tomli_w
 
-from vecpg.config.options import OPTIONS, checked_options, flag
+from vecpg.config.options import OPTIONS, check_options, flag
 from vecpg.errors import InputError
 from vecpg.system.files import FORMAT_VERSION, checked_version, replacing
 from vecpg.system.migrations import migrate_options
+from vecpg.system.run_files import CONFIG_FILE
 
-CONFIG_FILE = "config.toml"
-
-_MOST_BYTES = 1 << 24
+_MAX_BYTES = 1 << 24
 _KWARGS = ("env_kwargs", "eval_env_kwargs")
 _WRAPPERS = ("wrappers", "eval_wrappers")
 _LITERAL = "python_literal"  # the one key of a table that stands for a value TOML cannot hold
@@ -49,9 +48,9 @@ def read_options(path: Path, needs_env: bool = False) -> dict[str, Any]:
     path = path / CONFIG_FILE if path.is_dir() else path
     try:
         with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-        if len(content) > _MOST_BYTES:
-            raise ValueError(f"it is over the limit of {_MOST_BYTES >> 20} MiB")
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise ValueError(f"it is over the limit of {_MAX_BYTES >> 20} MiB")
         table = tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
@@ -103,7 +102,7 @@ def _checked(table: dict[str, Any]) -> dict[str, Any]:
     for key in options.keys() & _WRAPPERS:
         if isinstance(options[key], list):
             options[key] = list(map(_restored, options[key]))
-    options = checked_options(options)
+    options = check_options(options)
     if "config" in options:
         raise InputError("a config file cannot name another")
     for key in options.keys() & _KWARGS:

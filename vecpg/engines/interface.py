@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.observations import ObservationCodec, Origin
-from vecpg.kernels.jit import Doubles2D, Flags, Floats, Floats2D, Floats3D, Ints, Rows
+from vecpg.kernels.jit import Doubles2D, Flags, Floats, Floats2D, Floats3D, Ints, RowIndices
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5
@@ -36,20 +36,20 @@ class Objective(NamedTuple):
     max_grad_norm: float
 
 
-class Plan(NamedTuple):
+class MinibatchPlan(NamedTuple):
     """The gradient steps of one network: step i uses `rows[bounds[i]:bounds[i + 1]]`.
 
     With memory, each of those stands for a sequence of `span` rows that lie `stride` apart.
     """
 
-    rows: Rows
+    rows: RowIndices
     bounds: Ints
     learning_rate: float
     span: int = 1
     stride: int = 0
 
 
-class Moments(NamedTuple):
+class AdamState(NamedTuple):
     """Adam's state for one parameter, in the same form under both engines."""
 
     mean: NDArray[np.float32]
@@ -57,7 +57,7 @@ class Moments(NamedTuple):
     steps: Any
 
 
-class Stage(NamedTuple):
+class RolloutSlice(NamedTuple):
     """The part of a rollout buffer that an actor works on: envs `start` to `stop`."""
 
     observations: Floats3D
@@ -71,14 +71,14 @@ class Stage(NamedTuple):
 class Actor(Protocol):
     """Samples actions. It can be pickled, and then follows the original through `load`."""
 
-    layout: ObservationCodec
-    codec: ActionCodec
+    observation_codec: ObservationCodec
+    action_codec: ActionCodec
     origin: Origin  # the policy's own array
 
     def refresh(self) -> None:
         """Catch up with the policy, whose weights another learner may have taken over."""
 
-    def bind(self, stage: Stage) -> Callable[[int], bool]:
+    def bind(self, rollout: RolloutSlice) -> Callable[[int], bool]:
         """A function that acts at one step, and returns whether all it computed was finite.
 
         It writes the memory's next state into the following row.
@@ -101,7 +101,9 @@ class Engine(Protocol):
     def values(self, observations: Floats2D, rows: Any, result: Floats) -> None:
         """Write the critic's output for each of `rows` into the same row of `result`."""
 
-    def train(self, batch: Batch, objective: Objective, actor: Plan, critic: Plan) -> Any:
+    def train(
+        self, batch: Batch, objective: Objective, actor: MinibatchPlan, critic: MinibatchPlan
+    ) -> Any:
         """Run both plans with Adam, and return the totals.
 
         Each network's gradient is clipped by itself, so that neither waits for the other. The last
@@ -109,12 +111,12 @@ class Engine(Protocol):
         A parameter that does not require a gradient stays as it is.
         """
 
-    def moments(self) -> dict[Any, Moments]:
+    def moments(self) -> dict[Any, AdamState]:
         """A copy of the optimiser's state, by parameter."""
 
-    def restore(self, moments: dict[Any, Moments]) -> None: ...
+    def restore(self, moments: dict[Any, AdamState]) -> None: ...
 
-    def holding(self) -> AbstractContextManager[None]:
+    def holding_weights(self) -> AbstractContextManager[None]:
         """No one else touches the weights in this block, so they may keep the engine's layout."""
 
     def close(self) -> None:

@@ -9,8 +9,8 @@ from gymnasium.spaces import Box, Discrete, Space
 from numpy.typing import NDArray
 
 from vecpg import formulas
-from vecpg.envs.checks import Misfit, length_of
-from vecpg.envs.spaces import SUPPORTED, Leaf, assembled, choices, leaves
+from vecpg.envs.checks import BadEnvOutput, length_of
+from vecpg.envs.spaces import SUPPORTED, Leaf, choices, leaves, unflatten
 from vecpg.errors import InputError
 
 _UNBOUNDED = 1e15  # envs write "no bound" as infinity, or as the largest number of their dtype
@@ -67,7 +67,7 @@ class ActionCodec:
         if self._is_leaf:
             return self._cast(rows, self.space)
         parts = (self._cast(rows[:, columns], leaf.space) for leaf, columns in self.parts)
-        return assembled(self.space, parts)
+        return unflatten(self.space, parts)
 
     def _cast(self, rows: NDArray[np.float64], space: Any) -> NDArray[Any]:
         rows = np.rint(rows) if self.rounds and space.dtype.kind != "f" else rows
@@ -81,7 +81,7 @@ class ActionCodec:
         try:
             return self._flat_masks(masks, count)
         except _MASK_FAULTS:
-            misfit = Misfit(
+            misfit = BadEnvOutput(
                 f"a mask that does not have a flag for each of the {self.logits} discrete choices "
                 f"in {self.space}"
             )
@@ -90,7 +90,7 @@ class ActionCodec:
             try:
                 self._flat_masks([mask], 1)
             except _MASK_FAULTS:
-                misfit = Misfit(f"{misfit}: {reprlib.repr(mask)}")
+                misfit = BadEnvOutput(f"{misfit}: {reprlib.repr(mask)}")
                 misfit.env = env
                 break
         raise misfit

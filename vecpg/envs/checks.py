@@ -8,13 +8,13 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary
 from numpy.typing import NDArray
 
-from vecpg.envs.spaces import Leaf, assembled, choices, leaves
+from vecpg.envs.spaces import Leaf, choices, leaves, unflatten
 from vecpg.errors import EnvError
 
 _NUMBERS = "biuf"  # NumPy's kinds of dtype
 
 
-class Misfit(Exception):
+class BadEnvOutput(Exception):
     """Its text completes "env 3 returned ...". In a batch, `env` is the one at fault."""
 
     env: int | None = None
@@ -35,7 +35,7 @@ def checked_reward(reward: Any) -> float:
         number = reward.item() if hasattr(reward, "item") else reward
         if hasattr(number, "__float__"):  # which text lacks
             return float(number)
-    raise Misfit(f"the reward {reprlib.repr(reward)}. A reward must be one number.")
+    raise BadEnvOutput(f"the reward {reprlib.repr(reward)}. A reward must be one number.")
 
 
 def checked_column(values: Any, count: int, what: str) -> Any:
@@ -47,7 +47,7 @@ def checked_column(values: Any, count: int, what: str) -> Any:
         return column
     if column is None or column.shape != (count, 1):
         got = reprlib.repr(values) if column is None else f"of shape {tuple(column.shape)}"
-        raise Misfit(f"{what} {got}. They must be one number for each of {count} envs.")
+        raise BadEnvOutput(f"{what} {got}. They must be one number for each of {count} envs.")
     return column[:, 0]
 
 
@@ -95,7 +95,7 @@ class LeafCheck:
             if self.leaf.path:
                 values = list(map(self.picked, values)) if is_listed else self.picked(values)
             return self._checked(values, (count, *self._shape))
-        except Misfit as misfit:
+        except BadEnvOutput as misfit:
             if not is_listed:
                 observations = self.picked(observations)
             if length_of(observations) == count:
@@ -106,7 +106,7 @@ class LeafCheck:
         for env, value in enumerate(values):
             try:
                 self.value(self.picked(value) if is_listed else value)
-            except Misfit as misfit:
+            except BadEnvOutput as misfit:
                 misfit.env = env
                 raise misfit from None
 
@@ -114,7 +114,7 @@ class LeafCheck:
         try:
             return self.leaf.pick(observation)
         except (LookupError, TypeError):
-            raise Misfit(f"an observation that lacks the part {self.leaf.name}") from None
+            raise BadEnvOutput(f"an observation that lacks the part {self.leaf.name}") from None
 
     def _checked(self, values: Any, shape: tuple[int, ...]) -> NDArray[Any]:
         array = _numbers(values)
@@ -130,12 +130,12 @@ class LeafCheck:
                 raise self._misfit(f"holds {value:.7g}, not a whole number from {low} to {high}")
         return array if array.dtype == self._dtype else array.astype(self._dtype)
 
-    def _misfit(self, fault: str) -> Misfit:
+    def _misfit(self, fault: str) -> BadEnvOutput:
         part = f" whose part {self.leaf.name}" if self.leaf.path else " that"
         space = self.leaf.space
         if isinstance(space, Box) and len(str(space)) > 80:  # its bounds are whole arrays
             space = f"a Box of shape {space.shape} and dtype {space.dtype}"
-        return Misfit(f"an observation{part} does not fit {space}: it {fault}")
+        return BadEnvOutput(f"an observation{part} does not fit {space}: it {fault}")
 
 
 def outside_limits(values: Any, low: Any, high: Any, may_be_fractions: bool) -> Any:
@@ -165,7 +165,7 @@ class ObservationCheck:
             check.one(observation) if check else leaf.pick(observation)
             for leaf, check in zip(self._leaves, self._checks, strict=True)
         ]
-        return assembled(self._space, iter(values))
+        return unflatten(self._space, iter(values))
 
 
 def length_of(batch: Any) -> int | None:

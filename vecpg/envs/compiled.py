@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, Space
 from numpy.typing import NDArray
 
-from vecpg.config.options import checked
+from vecpg.config.options import check_option
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.checks import LeafCheck
 from vecpg.envs.observations import ObservationCodec
@@ -57,7 +57,7 @@ class CompiledEnv:
                 "is no Dict or Tuple. For other spaces, write a gymnasium.Env."
             )
         if self.max_episode_steps is not None:
-            limit = checked("max_episode_steps", self.max_episode_steps)
+            limit = check_option("max_episode_steps", self.max_episode_steps)
             object.__setattr__(self, "max_episode_steps", limit)
         least = self.observation_size if self.observe is observe_state else 1
         if not isinstance(self.state_size, int | np.integer) or self.state_size < least:

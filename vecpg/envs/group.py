@@ -11,17 +11,17 @@ from vecpg.envs.checks import checked_reward
 from vecpg.envs.infos import MASK_METHOD, has_mask, late_mask, mask_of, mask_source, takes_masks
 from vecpg.envs.interface import (
     ENV_FAULTS,
-    Description,
-    Endings,
-    Mask,
+    EnvDescription,
+    EnvFlags,
+    EpisodeEnds,
     Peeking,
-    Start,
-    Step,
+    ResetResult,
+    StepResult,
     close_env,
     env_failure,
 )
 from vecpg.envs.source import EnvSource, describe
-from vecpg.envs.spaces import unbatched
+from vecpg.envs.spaces import unbatch
 from vecpg.errors import InputError
 
 
@@ -51,7 +51,7 @@ class EnvGroup(Peeking):
         source.make_more(envs, indices)
         return cls(envs, source.reads_masks, indices.start, at)
 
-    def _reset(self, seed: int | None) -> Start:
+    def _reset(self, seed: int | None) -> ResetResult:
         for index, env in enumerate(self.envs):
             try:
                 own_seed = None if seed is None else seed + self._first + index
@@ -65,14 +65,19 @@ class EnvGroup(Peeking):
                 self._observations[index] = observation
             except ENV_FAULTS as error:
                 raise env_failure(self._first + index, error) from error
-        return Start(self._observations, self._masks, self._mask_source)
+        return ResetResult(self._observations, self._masks, self._mask_source)
 
-    def step(self, actions: Any, playing: Mask | None = None) -> Step:
-        envs, observations, rewards, endings = self.envs, self._observations, self._rewards, None
+    def step(self, actions: Any, playing: EnvFlags | None = None) -> StepResult:
+        envs, observations, rewards, episode_ends = (
+            self.envs,
+            self._observations,
+            self._rewards,
+            None,
+        )
         at, masks = self._at, self._masks
         expects_no_mask = self._reads_masks and not masks
         if not isinstance(actions, np.ndarray):
-            actions = unbatched(actions)
+            actions = unbatch(actions)
         if playing is not None:
             rewards[:] = [0.0] * len(envs)
         try:
@@ -83,13 +88,13 @@ class EnvGroup(Peeking):
                 if info and expects_no_mask and has_mask(info):
                     raise late_mask()
                 if terminated or truncated:
-                    endings = endings or Endings.none_of(len(envs))
-                    endings.terminated[index] = bool(terminated)
-                    endings.truncated[index] = bool(truncated)
+                    episode_ends = episode_ends or EpisodeEnds.none_of(len(envs))
+                    episode_ends.terminated[index] = bool(terminated)
+                    episode_ends.truncated[index] = bool(truncated)
                     if not terminated:  # a copy, as the reset may write into the same array
-                        endings.final_observations[index] = deepcopy(observation)
+                        episode_ends.final_observations[index] = deepcopy(observation)
                     if info:
-                        endings.tally.add_episode(info)
+                        episode_ends.info_sums.add_episode(info)
                     observation, info = envs[index].reset()
                 observations[index] = observation
                 if masks:
@@ -97,7 +102,7 @@ class EnvGroup(Peeking):
         except ENV_FAULTS as error:
             raise env_failure(self._first + index, error) from error
         at[0] = -1
-        return Step(observations, masks, rewards, playing, endings)
+        return StepResult(observations, masks, rewards, playing, episode_ends)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         attributes = [env.get_wrapper_attr(name) for env in self.envs]
@@ -124,7 +129,7 @@ def one_each(values: Any, num_envs: int) -> Sequence[Any]:
     return values
 
 
-def common_description(descriptions: list[Description]) -> Description:
+def common_description(descriptions: list[EnvDescription]) -> EnvDescription:
     """The spaces that all envs share, and their time limit if they share that too."""
     first = descriptions[0]
     for other in descriptions[1:]:

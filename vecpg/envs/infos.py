@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Space
 
-from vecpg.envs.checks import Misfit
+from vecpg.envs.checks import BadEnvOutput
 from vecpg.envs.spaces import leaves
 
 MASK_KEY, MASK_METHOD = "action_mask", "action_masks"
@@ -22,7 +22,7 @@ FINAL_KEYS = "final_obs", "final_observation", "terminal_observation"
 TIMEOUT_KEYS = "is_timeout", "time_outs", "TimeLimit.truncated"
 
 _NOT_FIGURES = {MASK_KEY, *FINAL_KEYS, *TIMEOUT_KEYS, "final_info", "env_id", "players"}
-_MOST_FIGURES = 100
+_MAX_FIGURES = 100
 _SEQUENCES = list, tuple, np.ndarray
 _MAPPINGS = dict, Mapping  # the first is far quicker to test for
 
@@ -50,21 +50,21 @@ def mask_of(env: Any, source: str | None, observation: Any, info: Any) -> Any:
         return env.get_wrapper_attr(MASK_METHOD)()
     holder = info if source == IN_INFO else observation
     if not has_mask(holder):
-        raise Misfit(f"no {source}, though its reset gave one. Give a mask at every step.")
+        raise BadEnvOutput(f"no {source}, though its reset gave one. Give a mask at every step.")
     return holder[MASK_KEY]
 
 
-def late_mask() -> Misfit:
-    return Misfit(
+def late_mask() -> BadEnvOutput:
+    return BadEnvOutput(
         f"{IN_INFO} from a step, but not from its reset. Give a mask there too, or train without "
         "masks by --no-action-masks."
     )
 
 
-def entry(infos: Any, *keys: str) -> Any:
+def info_entry(infos: Any, *keys: str) -> Any:
     """A vector env's batch under the first of `keys` that it has, or None."""
     if isinstance(infos, _SEQUENCES):
-        own = [entry(info or {}, *keys) for info in infos]
+        own = [info_entry(info or {}, *keys) for info in infos]
         return own if any(value is not None for value in own) else None
     for key in keys:
         if key in infos:
@@ -72,13 +72,13 @@ def entry(infos: Any, *keys: str) -> Any:
     return None
 
 
-def figures(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+def scalar_entries(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     """The entries that may be figures, each with the flags of the envs that set it, or None."""
     for key, value in info.items():
         if key in _NOT_FIGURES or str(key).startswith("_"):
             continue
         if isinstance(value, Mapping):
-            yield from figures(value, f"{prefix}{key}/")
+            yield from scalar_entries(value, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value, info.get(f"_{key}")
 
@@ -86,7 +86,7 @@ def figures(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, An
 def numbers_in(info: Any) -> dict[str, float]:
     """The figures in one env's info, by name."""
     numbers = {}
-    for name, value, _ in figures(info) if isinstance(info, _MAPPINGS) and info else ():
+    for name, value, _ in scalar_entries(info) if isinstance(info, _MAPPINGS) and info else ():
         value = value.item() if getattr(value, "shape", None) == () else value
         if isinstance(value, float | Real):
             numbers[name] = float(value)
@@ -118,11 +118,11 @@ def keeping_info_types(envs: Any) -> Iterator[None]:
         vars(envs).pop("_add_info", None)
 
 
-class Tally(dict[str, tuple[float, float]]):
+class InfoSums(dict[str, tuple[float, float]]):
     """The sum and the count of each number that envs reported at their episodes' ends."""
 
     def add(self, name: str, total: float, count: float = 1) -> None:
-        if count and math.isfinite(total) and (name in self or len(self) < _MOST_FIGURES):
+        if count and math.isfinite(total) and (name in self or len(self) < _MAX_FIGURES):
             before = self.get(name, (0.0, 0.0))
             self[name] = before[0] + total, before[1] + count
 
@@ -138,7 +138,7 @@ class Tally(dict[str, tuple[float, float]]):
         elif "final_info" in infos:
             self.add_batch(infos["final_info"], ended)
         else:
-            for name, value, given in figures(infos):
+            for name, value, given in scalar_entries(infos):
                 counted = ended if given is None else ended & given
                 kind = getattr(value, "dtype", np.dtype(type(value))).kind
                 if kind in "biuf" and np.shape(value) in ((), ended.shape):
@@ -148,7 +148,7 @@ class Tally(dict[str, tuple[float, float]]):
                     for mixed in value[counted]:
                         self.add_episode({name: mixed})
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "InfoSums") -> None:
         for name, (total, count) in other.items():
             self.add(name, total, count)
 

@@ -8,12 +8,12 @@ import numpy as np
 from gymnasium.spaces import Space
 from numpy.typing import NDArray
 
-from vecpg.config.options import MOST_ENVS
-from vecpg.envs.checks import Misfit
-from vecpg.envs.infos import Tally
+from vecpg.config.options import MAX_ENVS
+from vecpg.envs.checks import BadEnvOutput
+from vecpg.envs.infos import InfoSums
 from vecpg.errors import EnvError, InputError
 
-Mask = NDArray[np.bool_]
+EnvFlags = NDArray[np.bool_]
 
 ENV_FAULTS = Exception, SystemExit  # an env that calls sys.exit has not finished the run
 # Added to an env's seed for the global generators' streams: as it is made, and around its steps.
@@ -21,33 +21,33 @@ SEED_OFFSET_MAKING, SEED_OFFSET_BETWEEN = 2**31, 2**31 + 2**29
 _NORMALISING_WRAPPERS = "NormalizeObservation", "NormalizeReward", "VecNormalize"
 
 
-class Endings(NamedTuple):
-    terminated: Mask
-    truncated: Mask
+class EpisodeEnds(NamedTuple):
+    terminated: EnvFlags
+    truncated: EnvFlags
     # By env, for those that timed out. An env that gave no final observation is missing.
     final_observations: dict[int, Any]
-    tally: Tally
+    info_sums: InfoSums
 
     @classmethod
-    def none_of(cls, num_envs: int) -> "Endings":
-        return cls(np.zeros(num_envs, bool), np.zeros(num_envs, bool), {}, Tally())
+    def none_of(cls, num_envs: int) -> "EpisodeEnds":
+        return cls(np.zeros(num_envs, bool), np.zeros(num_envs, bool), {}, InfoSums())
 
 
-class Start(NamedTuple):
+class ResetResult(NamedTuple):
     observations: Any  # a list with one for each env, or a tree of arrays with a row for each
     masks: Any
     mask_source: str | None  # None, like the masks, if the envs give none
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     observations: Any  # what each env acts on next: never a final observation
     masks: Any  # for those observations
     rewards: Any
-    valid: Mask | None  # false where the step only reset an env; None if all are true
-    endings: Endings | None  # None if no episode ended
+    valid: EnvFlags | None  # false where the step only reset an env; None if all are true
+    episode_ends: EpisodeEnds | None  # None if no episode ended
 
 
-class Description(NamedTuple):
+class EnvDescription(NamedTuple):
     observation_space: Space[Any]
     action_space: Space[Any]
     time_limit: int | None
@@ -55,12 +55,12 @@ class Description(NamedTuple):
 
 class Envs(Protocol):
     num_envs: int
-    description: Description
+    description: EnvDescription
 
-    def reset(self, seed: int | None) -> Start:
+    def reset(self, seed: int | None) -> ResetResult:
         """Start new episodes, in env i with `seed + i`."""
 
-    def step(self, actions: Any, playing: Mask | None = None) -> Step:
+    def step(self, actions: Any, playing: EnvFlags | None = None) -> StepResult:
         """Step the envs. Those that are not `playing` are invalid, and need not be stepped."""
 
     def close(self) -> None: ...
@@ -69,17 +69,17 @@ class Envs(Protocol):
 class Peeking:
     """Only a reset shows whether envs give masks. `peek` keeps it for the first episodes."""
 
-    _peeked: tuple[int, Start] | None = None
+    _peeked: tuple[int, ResetResult] | None = None
 
-    def peek(self, seed: int) -> Start:
+    def peek(self, seed: int) -> ResetResult:
         self._peeked = seed, self._reset(seed)
         return self._peeked[1]
 
-    def reset(self, seed: int | None) -> Start:
+    def reset(self, seed: int | None) -> ResetResult:
         peeked, self._peeked = self._peeked, None
         return peeked[1] if peeked and peeked[0] == seed else self._reset(seed)
 
-    def _reset(self, seed: int | None) -> Start:
+    def _reset(self, seed: int | None) -> ResetResult:
         raise NotImplementedError
 
 
@@ -88,13 +88,13 @@ def env_seed(seed: int, offset: int = 0, *, evaluation: bool = False) -> int:
 
     Steps of the golden ratio keep the ranges of nearby seeds as far apart as they can be.
     """
-    span = 2**30 - MOST_ENVS
+    span = 2**30 - MAX_ENVS
     return (seed * 662_960_887 + offset) % span + evaluation * 2**30
 
 
 def env_failure(index: int | None, error: BaseException) -> EnvError:
     """An error that carries the traceback as text, and so can cross to another process."""
-    if isinstance(error, Misfit):
+    if isinstance(error, BadEnvOutput):
         return error.in_env(index)
     culprit = "the vector env" if index is None else f"env {index}"
     trace = "".join(traceback.format_exception(error)).rstrip()

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
 from numpy.typing import NDArray
 
-from vecpg.envs.checks import LeafCheck, Misfit
+from vecpg.envs.checks import BadEnvOutput, LeafCheck
 from vecpg.envs.infos import MASK_KEY
 from vecpg.envs.spaces import SUPPORTED, Leaf, choices, leaves
 from vecpg.errors import InputError
@@ -16,7 +16,7 @@ from vecpg.errors import InputError
 Rows = NDArray[np.float32]
 Origin = NDArray[np.float64]
 
-_LEAST_IMAGE_SIDE = 16  # a smaller grid is read better, and far faster, as a vector
+_MIN_IMAGE_SIDE = 16  # a smaller grid is read better, and far faster, as a vector
 
 
 def image_axes(space: Any) -> tuple[int, int] | None:
@@ -31,10 +31,10 @@ def image_axes(space: Any) -> tuple[int, int] | None:
     channels_last = len(shape) > 2 and shape[-2] != shape[-1]
     channels_last = channels_last and (shape[-3] == shape[-2] or shape[-1] < shape[-3])
     height = len(shape) - 2 - channels_last
-    return (height, height + 1) if min(shape[height : height + 2]) >= _LEAST_IMAGE_SIDE else None
+    return (height, height + 1) if min(shape[height : height + 2]) >= _MIN_IMAGE_SIDE else None
 
 
-class Part:
+class ObservationPart:
     """One leaf of the observation, and its columns in a row."""
 
     def __init__(self, leaf: Leaf, for_actor: bool, for_critic: bool) -> None:
@@ -79,8 +79,8 @@ class ObservationCodec:
         ------------------------ features -------------------------
 
     A Box is flattened and a discrete value is one-hot. Images of uint8 keep their bytes, four to
-    a column; only the columns before those, `numbers`, can be read as floats. Features that float32
-    would round, the `high_precision` ones, are stored as distances from an origin.
+    a column, so only the first `float_columns` can be read as floats. Features that float32 would
+    round, the `high_precision` ones, are stored as distances from an origin.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ class ObservationCodec:
         self.mask, self.state = self._take(mask_size), self._take(state_size)
         self.mask_size, self.state_size = mask_size, state_size
         self._place([part for part in self.images if not part.is_bytes])
-        self.numbers = self.size
+        self.float_columns = self.size
         self._place([part for part in self.images if part.is_bytes])
 
         self.normalised = np.zeros(self.features, bool)  # one-hot features stay as they are
@@ -124,7 +124,14 @@ class ObservationCodec:
             LeafCheck(leaf) for leaf in leaves(space) if leaf.is_supported and leaf.path not in used
         ]
         # Equal for codecs whose rows can stand in for each other.
-        self.signature = self.size, self.numbers, self.mask, self.state, self.actor, self.critic
+        self.signature = (
+            self.size,
+            self.float_columns,
+            self.mask,
+            self.state,
+            self.actor,
+            self.critic,
+        )
         # Whether a row is one observation of floats as it is, which is worth a short cut.
         self._is_plain = isinstance(space, Box) and space.shape == (self.size,)
 
@@ -132,11 +139,11 @@ class ObservationCodec:
         self.size += width
         return slice(self.size - width, self.size)
 
-    def _place(self, parts: list[Part]) -> None:
+    def _place(self, parts: list[ObservationPart]) -> None:
         for part in parts:
             part.columns = self._take(part.width)
 
-    def reads(self, space: Space[Any], parts: list[Part] | None = None) -> bool:
+    def reads(self, space: Space[Any], parts: list[ObservationPart] | None = None) -> bool:
         """Whether observations of `space` have these parts. Only a vector may have other bounds."""
         theirs = {leaf.path: leaf.space for leaf in leaves(space)}
 
@@ -148,9 +155,13 @@ class ObservationCodec:
         return all(fits(part.space, theirs.get(part.leaf.path)) for part in parts or self.parts)
 
     def write(
-        self, batch: Any, rows: Rows, origin: Origin | None, parts: list[Part] | None = None
+        self,
+        batch: Any,
+        rows: Rows,
+        origin: Origin | None,
+        parts: list[ObservationPart] | None = None,
     ) -> None:
-        """Encode the envs' own observations into `rows`, or raise a `Misfit`.
+        """Encode the envs' own observations into `rows`, or raise a `BadEnvOutput`.
 
         `batch` is a list of observations, or one tree of arrays that have a row per env.
         """
@@ -188,13 +199,13 @@ class ObservationCodec:
         rows = np.zeros((count, self.size), np.float32)
         try:
             self.write(batch, rows, origin, parts)
-        except Misfit as misfit:
+        except BadEnvOutput as misfit:
             raise InputError(f"got {misfit}") from None
         self.write_time(steps_left, rows)
         return rows
 
     def are_finite(self, rows: Rows) -> Any:
-        return np.isfinite(rows[..., : self.numbers]).all(-1)
+        return np.isfinite(rows[..., : self.float_columns]).all(-1)
 
 
 def observation_parts(
@@ -202,7 +213,7 @@ def observation_parts(
     actor_keys: Sequence[str] | None,
     critic_keys: Sequence[str] | None,
     masked: bool,
-) -> list[Part]:
+) -> list[ObservationPart]:
     found = leaves(space)
     usable = [leaf for leaf in found if leaf.is_supported]
     unmasked = [leaf for leaf in usable if not masked or leaf.path[:1] != (MASK_KEY,)] or usable
@@ -232,7 +243,7 @@ def observation_parts(
 
     actor, critic = named("--actor-keys", actor_keys), named("--critic-keys", critic_keys)
     return [
-        Part(leaf, leaf.name in actor, leaf.name in critic)
+        ObservationPart(leaf, leaf.name in actor, leaf.name in critic)
         for leaf in usable
         if leaf.name in actor | critic
     ]

@@ -19,7 +19,7 @@ import gymnasium as gym
 from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
-from vecpg.envs.isolation.global_generators import GlobalStreams
+from vecpg.envs.isolation.global_generators import RngStreams
 from vecpg.errors import InputError
 
 _PACKAGES = {
@@ -40,7 +40,7 @@ def imported(module: str) -> Any:
 def _import_repeatably(module: str) -> Any:
     """What a module draws at random as it loads is then the same in every run and process."""
     if module not in sys.modules:
-        with GlobalStreams(0).in_effect():
+        with RngStreams(0).in_effect():
             importlib.import_module(module)
     return importlib.import_module(module)
 

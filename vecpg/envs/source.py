@@ -13,20 +13,20 @@ from gymnasium.envs.registration import EnvSpec
 
 from vecpg.config.options import Config
 from vecpg.envs.adapters import atari
-from vecpg.envs.adapters.other_libraries import OlderApi, is_batched, layers_of
+from vecpg.envs.adapters.other_libraries import GymApiAdapter, is_batched, wrapper_chain
 from vecpg.envs.adapters.true_score import use_true_score
 from vecpg.envs.compiled import CompiledEnv
 from vecpg.envs.interface import (
     ENV_FAULTS,
     SEED_OFFSET_BETWEEN,
     SEED_OFFSET_MAKING,
-    Description,
+    EnvDescription,
     check_normalising,
     close_env,
     env_failure,
     env_seed,
 )
-from vecpg.envs.isolation.global_generators import GlobalStreams, branch, seed_process
+from vecpg.envs.isolation.global_generators import RngStreams, branch, seed_process
 from vecpg.envs.isolation.isolated_env import IsolatedEnv
 from vecpg.envs.isolation.shared_state import SharedState
 from vecpg.envs.registry import find_spec, find_wrapper, load_entry_point
@@ -127,7 +127,7 @@ class EnvSource:
             entry_points = spec.entry_point, *(own.entry_point for own in spec.additional_wrappers)
             maker = self.guarded(lambda: tuple(map(load_entry_point, entry_points)), None)
             kwargs.append(spec.kwargs)
-        layers = (type(layer) for env in envs for layer in layers_of(env))
+        layers = (type(layer) for env in envs for layer in wrapper_chain(env))
         classes = tuple(kind for kind in dict.fromkeys(layers) if kind.__module__[:6] != "vecpg.")
         return SharedState(
             whole_packages,
@@ -175,10 +175,10 @@ class EnvSource:
         if self._is_gymnasiums:
             env = self.guarded(partial(self._make, index), index)
             return env
-        with GlobalStreams(SEED_OFFSET_MAKING + self.first_seed + index):
+        with RngStreams(SEED_OFFSET_MAKING + self.first_seed + index):
             env = self.guarded(self.definition or partial(self._make, index), index)
         try:
-            for layer in layers_of(env):
+            for layer in wrapper_chain(env):
                 check_normalising(layer, self.is_for_new_run)
         except InputError:
             close_env(env)
@@ -226,7 +226,9 @@ class EnvSource:
         env = self._from_spec(maker) if isinstance(maker, EnvSpec) else self._from_call(maker)
         for wrap in self.wrappers:
             env = wrap(env)
-        return OlderApi(env, self.timeout_key) if self.wrappers else env  # they may mark timeouts
+        return (
+            GymApiAdapter(env, self.timeout_key) if self.wrappers else env
+        )  # they may mark timeouts
 
     def _from_spec(self, spec: EnvSpec) -> gym.Env[Any, Any]:
         if spec.entry_point is None:
@@ -254,13 +256,13 @@ class EnvSource:
                 f"the env function must return a gymnasium.Env; got {type(env).__name__}. "
                 "Pass a batch of envs itself, from Python, and not a function or an id."
             )
-        return OlderApi(env, self.timeout_key)
+        return GymApiAdapter(env, self.timeout_key)
 
 
-def describe(env: gym.Env[Any, Any]) -> Description:
-    timers = [layer for layer in layers_of(env) if isinstance(layer, gym.wrappers.TimeLimit)]
+def describe(env: gym.Env[Any, Any]) -> EnvDescription:
+    timers = [layer for layer in wrapper_chain(env) if isinstance(layer, gym.wrappers.TimeLimit)]
     limits = [timer._max_episode_steps for timer in timers]
-    return Description(env.observation_space, env.action_space, min(limits, default=None))
+    return EnvDescription(env.observation_space, env.action_space, min(limits, default=None))
 
 
 def require_reachable(limit: int | None, own_limit: int | None) -> None:

@@ -38,12 +38,12 @@ def leaves(space: Space[Any], path: Path = ()) -> list[Leaf]:
     return [leaf for key, branch in branches for leaf in leaves(branch, (*path, key))]
 
 
-def assembled(space: Space[Any], values: Iterator[Any]) -> Any:
+def unflatten(space: Space[Any], values: Iterator[Any]) -> Any:
     """Dicts and tuples in the shape of `space`, with the next of `values` at each leaf."""
     if isinstance(space, Dict):
-        return {key: assembled(branch, values) for key, branch in space.spaces.items()}
+        return {key: unflatten(branch, values) for key, branch in space.spaces.items()}
     if isinstance(space, Tuple):
-        return tuple(assembled(branch, values) for branch in space.spaces)
+        return tuple(unflatten(branch, values) for branch in space.spaces)
     return next(values)
 
 
@@ -54,16 +54,16 @@ def map_leaves(space: Space[Any], function: Callable[..., Any], *trees: Any) -> 
     results = (
         function(*map(leaf.pick, trees)) if leaf.is_supported else None for leaf in leaves(space)
     )
-    return assembled(space, results)
+    return unflatten(space, results)
 
 
-def unbatched(batch: Any) -> Any:
+def unbatch(batch: Any) -> Any:
     """A sequence with each env's own tree, from a tree of arrays that have a row per env."""
     if isinstance(batch, Mapping):
-        rows = zip(*map(unbatched, batch.values()), strict=True)
+        rows = zip(*map(unbatch, batch.values()), strict=True)
         return [dict(zip(batch, row, strict=True)) for row in rows]
     if isinstance(batch, tuple):
-        return list(zip(*map(unbatched, batch), strict=True))
+        return list(zip(*map(unbatch, batch), strict=True))
     return batch
 
 

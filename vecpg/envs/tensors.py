@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from vecpg import formulas
 from vecpg.envs.actions import ActionCodec
-from vecpg.envs.observations import ObservationCodec, Part
-from vecpg.envs.spaces import assembled
+from vecpg.envs.observations import ObservationCodec, ObservationPart
+from vecpg.envs.spaces import unflatten
 
 
 class TensorCodec(nn.Module):
@@ -29,7 +29,7 @@ class TensorCodec(nn.Module):
             values = np.arange(part.width) + (part.starts - part.offsets)[entries]
             self.register_buffer(_table_name(part), torch.tensor(np.stack([entries, values])))
 
-    def cells(self, part: Part, batch: Tensor) -> Tensor:
+    def cells(self, part: ObservationPart, batch: Tensor) -> Tensor:
         """[B, ...] of one leaf as the [B, width] that its columns hold."""
         batch = batch.reshape(-1, part.entries)
         if part.is_high_precision:
@@ -53,10 +53,10 @@ class TensorCodec(nn.Module):
             return own.reshape(-1, *space.shape).to(torch_dtype(space.dtype))
 
         parts = (cast(rows[:, columns], leaf.space) for leaf, columns in self._actions.parts)
-        return assembled(self._actions.space, parts)
+        return unflatten(self._actions.space, parts)
 
 
-def _table_name(part: Part) -> str:
+def _table_name(part: ObservationPart) -> str:
     return f"one_hot_{part.columns.start}"
 
 

@@ -23,7 +23,7 @@ Floats3D = Annotated[NDArray[np.float32], types.float32[:, :, ::1]]
 Doubles = Annotated[NDArray[np.float64], types.float64[::1]]
 Doubles2D = Annotated[NDArray[np.float64], types.float64[:, ::1]]
 Ints = Annotated[NDArray[np.int64], types.int64[::1]]
-Rows = Annotated[NDArray[np.int32], types.int32[::1]]  # indices into a flattened rollout
+RowIndices = Annotated[NDArray[np.int32], types.int32[::1]]  # indices into a flattened rollout
 Ints2D = Annotated[NDArray[np.int64], types.int64[:, ::1]]
 Flags = Annotated[NDArray[np.bool_], types.boolean[::1]]
 Flags2D = Annotated[NDArray[np.bool_], types.boolean[:, ::1]]
@@ -68,7 +68,7 @@ def unchecked(compiled: Function) -> Function:
     return cast(Function, overload.entry_point)
 
 
-def zeros_apart(size: int, dtype: type) -> Any:
+def unshared_zeros(size: int, dtype: type) -> Any:
     """Zeros that one thread writes often, on cache lines that they share with nothing else."""
     return np.zeros(size + 64, dtype)[32:-32]
 

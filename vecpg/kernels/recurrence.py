@@ -56,10 +56,10 @@ class _Recurrence(torch.autograd.Function):
     def backward(context: Any, output_slopes: Tensor) -> Any:
         tape = context.tape
         gates, recurrent = np.empty((2, *tape.gates.shape), np.float32)
-        slopes = tape._replace(gates=gates, recurrent=recurrent, after=np.zeros_like(tape.after))
-        slopes = slopes._replace(before=np.empty_like(tape.before[: tape.batch]))
-        slopes.after[:, : tape.size] = output_slopes.numpy(force=True)
-        _backward(tape, slopes, np.ascontiguousarray(context.weight.T))
+        grads = tape._replace(gates=gates, recurrent=recurrent, after=np.zeros_like(tape.after))
+        grads = grads._replace(before=np.empty_like(tape.before[: tape.batch]))
+        grads.after[:, : tape.size] = output_slopes.numpy(force=True)
+        _backward(tape, grads, np.ascontiguousarray(context.weight.T))
         own, states = torch.from_numpy(recurrent), torch.from_numpy(tape.before[:, : tape.size])
         return torch.from_numpy(gates), states.T @ own, own.sum(0), None, None
 
@@ -116,30 +116,30 @@ def _forward(tape: Tape, weight: Floats2D) -> None:
 
 
 @inlined
-def _gate_slopes(tape: Tape, slopes: Tape, row: int, unit: int) -> None:
+def _gate_slopes(tape: Tape, grads: Tape, row: int, unit: int) -> None:
     size, gates, before = tape.size, _cell(tape.gates, row, unit), _cell(tape.before, row, unit)
-    own, recurrent = _cell(slopes.gates, row, unit), _cell(slopes.recurrent, row, unit)
-    later, earlier = _cell(slopes.after, row, unit), _cell(slopes.before, row % tape.batch, unit)
-    opened, kept, new, slope = (
+    own, recurrent = _cell(grads.gates, row, unit), _cell(grads.recurrent, row, unit)
+    later, earlier = _cell(grads.after, row, unit), _cell(grads.before, row % tape.batch, unit)
+    opened, kept, new, grad = (
         _get(gates, 0),
         _get(gates, size),
         _get(gates, 2 * size),
         _get(later, 0),
     )
     if tape.gates.shape[1] == 3 * size:
-        of_new = slope * (1.0 - kept) * (1.0 - new * new)
+        of_new = grad * (1.0 - kept) * (1.0 - new * new)
         of_opened = of_new * _get(_cell(tape.recurrent, row, unit), 2 * size)
-        of_kept = slope * (_get(before, 0) - new)
+        of_kept = grad * (_get(before, 0) - new)
         store(of_new * opened, recurrent, 2 * size)
-        store(slope * kept, earlier, 0)
+        store(grad * kept, earlier, 0)
     else:
         shown, squashed = _get(gates, 3 * size), tanh(_get(_cell(tape.after, row, unit), size))
-        of_held = _get(later, size) + slope * shown * (1.0 - squashed * squashed)
+        of_held = _get(later, size) + grad * shown * (1.0 - squashed * squashed)
         of_new = of_held * opened * (1.0 - new * new)
         of_opened, of_kept = of_held * new, of_held * _get(before, size)
         store(of_new, recurrent, 2 * size)
         for target in (own, recurrent):
-            store(slope * squashed * shown * (1.0 - shown), target, 3 * size)
+            store(grad * squashed * shown * (1.0 - shown), target, 3 * size)
         store(zeros(LANES), earlier, 0)
         store(of_held * kept, earlier, size)
     store(of_new, own, 2 * size)
@@ -149,17 +149,17 @@ def _gate_slopes(tape: Tape, slopes: Tape, row: int, unit: int) -> None:
 
 
 @kernel
-def _backward(tape: Tape, slopes: Tape, weight: Floats2D) -> None:
-    """`slopes.after` starts with those of the outputs. `slopes.before` is room for one block."""
+def _backward(tape: Tape, grads: Tape, weight: Floats2D) -> None:
+    """`grads.after` starts with those of the outputs. `grads.before` is room for one block."""
     size, batch = tape.size, tape.batch
     for first in range(len(tape.gates) - batch, -1, -batch):
         for row in range(first, first + batch):
             for unit in range(0, size, LANES):
-                _gate_slopes(tape, slopes, row, unit)
+                _gate_slopes(tape, grads, row, unit)
         shape = batch, len(weight), size
         matmul(
-            _block(slopes.recurrent, first), _block(weight, 0), _block(slopes.before, 0), shape, ADD
+            _block(grads.recurrent, first), _block(weight, 0), _block(grads.before, 0), shape, ADD
         )
         for row in range(first, first + batch if first else 0):
             for i in range(tape.after.shape[1]):
-                slopes.after[row - batch, i] += slopes.before[row - first, i] * tape.goes_on[row]
+                grads.after[row - batch, i] += grads.before[row - first, i] * tape.goes_on[row]

@@ -31,11 +31,9 @@ class Distribution(nn.Module):
         if self._choices:
             logits = self._grouped(outputs, mask)
             table = logits.log_softmax(2)
-            chances = table.exp()
+            probs = table.exp()
             # The last possible option that starts at or below the noise: rounding picks no other.
-            reached = (chances.cumsum(2) - chances <= noise[:, : self._choices, None]) & (
-                chances > 0
-            )
+            reached = (probs.cumsum(2) - probs <= noise[:, : self._choices, None]) & (probs > 0)
             chosen = reached.cumsum(2).argmax(2, keepdim=True)
             log_prob = table.gather(2, chosen)[..., 0]
             if mask is not None:

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor, nn
 
-from vecpg.envs.observations import Part
+from vecpg.envs.observations import ObservationPart
 
-_LEAST_SIDE_FOR_ATARI = 48
+_MIN_SIDE_FOR_ATARI = 48
 
 
-def as_channels_first(part: Part, pixels: Tensor) -> Tensor:
+def as_channels_first(part: ObservationPart, pixels: Tensor) -> Tensor:
     """[B, C, H, W] in [0, 1], from [B, entries]."""
     frames = _frames(part, pixels).permute(0, 1, 4, 2, 3)
     return frames.flatten(1, 2).float() / _brightest(part)
@@ -23,11 +23,11 @@ class ImageEncoder(nn.Module):
     of pixels, which has many channels and thereby suits the hardware far better.
     """
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: ObservationPart) -> None:
         super().__init__()
         self._part = part
         _, stack, height, width, colours = _frames(part, torch.zeros(1, part.entries)).shape
-        is_large = min(height, width) >= _LEAST_SIDE_FOR_ATARI
+        is_large = min(height, width) >= _MIN_SIDE_FOR_ATARI
         self._patch, self.size = (4, 512) if is_large else (2, 128)
         shapes = [(stack * colours * self._patch**2, 32, 2, 1), (32, 64, 4 if is_large else 3, 2)]
         shapes += [(64, 64, 3, 1)] * is_large
@@ -59,13 +59,13 @@ class ImageEncoder(nn.Module):
         return features.relu_()
 
 
-def min_image_weights(part: Part) -> int:
+def min_image_weights(part: ObservationPart) -> int:
     """A lower bound on those of its `ImageEncoder`, most of which are in the last layer."""
     assert part.image_axes
     return 32 * math.prod(part.space.shape[axis] for axis in part.image_axes)
 
 
-def _frames(part: Part, pixels: Tensor) -> Tensor:
+def _frames(part: ObservationPart, pixels: Tensor) -> Tensor:
     """[B, stack, H, W, colours]."""
     assert part.image_axes
     shape, (height, width) = part.space.shape, part.image_axes
@@ -73,6 +73,6 @@ def _frames(part: Part, pixels: Tensor) -> Tensor:
     return pixels.reshape(-1, around[0], shape[height], shape[width], around[1])
 
 
-def _brightest(part: Part) -> float:
+def _brightest(part: ObservationPart) -> float:
     bound = max(float(part.space.high.max()), -float(part.space.low.min()))
     return bound if 0 < bound < 1e15 else 1.0

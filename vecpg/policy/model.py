@@ -11,9 +11,9 @@ import torch
 from gymnasium.spaces import Space
 from torch import Tensor, nn
 
-from vecpg.config.options import checked_options
+from vecpg.config.options import check_options
 from vecpg.envs.actions import ActionCodec
-from vecpg.envs.isolation.global_generators import GlobalStreams
+from vecpg.envs.isolation.global_generators import RngStreams
 from vecpg.envs.observations import ObservationCodec
 from vecpg.errors import InputError, VecpgError
 from vecpg.policy.distribution import Distribution
@@ -24,7 +24,7 @@ from vecpg.policy.networks import (
     Network,
     Normaliser,
     ObservationNormaliser,
-    OwnNetwork,
+    UserNetwork,
     torch_threads,
 )
 from vecpg.policy.trunk import Inputs, Trunk
@@ -37,7 +37,7 @@ _WORK_PER_PIXEL = 250
 _owners: "WeakValueDictionary[int, Model]" = WeakValueDictionary()  # by the id of a user's tensor
 
 
-class Assessment(NamedTuple):
+class ActionEvaluation(NamedTuple):
     """The entries of a network that was not asked for are None."""
 
     log_probs: Any
@@ -86,7 +86,7 @@ class Model(nn.Module):
             "actor_keys": actor_keys,
             "critic_keys": critic_keys,
         }
-        own = checked_options(given | {"max_episode_steps": time_limit, "initial_std": initial_std})
+        own = check_options(given | {"max_episode_steps": time_limit, "initial_std": initial_std})
         self.time_limit: int | None = own.get("max_episode_steps")
         self.hidden_sizes: tuple[int, ...] = own["hidden_sizes"]
         self.activation: str = own["activation"]
@@ -103,10 +103,10 @@ class Model(nn.Module):
             state_size(memory, own["memory_size"]),
         )
         # On one thread, so that a seed gives the same start whatever the number of cores.
-        with GlobalStreams(seed), torch_threads(1), torch.no_grad():
+        with RngStreams(seed), torch_threads(1), torch.no_grad():
             made = {"encoder": encoder, "actor": actor, "critic": critic}
             modules = {role: _made(role, own) for role, own in made.items() if own is not None}
-            self.own_modules = tuple(modules)
+            self.user_modules = tuple(modules)
             self._take_over(list(modules.values()))
             try:
                 self._build(modules, own, initialise)
@@ -124,9 +124,9 @@ class Model(nn.Module):
         self.value_normaliser = Normaliser(1)
         self.seed = seed
         # Roughly the multiply-adds of one pass through all networks.
-        self.work_per_row = sum(own.numel() for own in self.parameters()) + _WORK_PER_PIXEL * sum(
-            part.entries for part in codec.images
-        )
+        self.multiply_adds_per_row = sum(
+            own.numel() for own in self.parameters()
+        ) + _WORK_PER_PIXEL * sum(part.entries for part in codec.images)
         self.eval()  # acting and learning must see the same function, so there is no dropout
         for module in self.modules():
             if isinstance(module, nn.RNNBase):  # cuDNN differentiates these only in training mode
@@ -146,7 +146,7 @@ class Model(nn.Module):
     def _switch_to_copies(self) -> None:
         places = {"encoder": (self.trunk, "encoder"), "actor": (self.actor, "module")}
         places["critic"] = self.critic, "module"
-        copies = copied({role: getattr(*places[role]) for role in self.own_modules})
+        copies = copied({role: getattr(*places[role]) for role in self.user_modules})
         for role, module in copies.items():
             setattr(*places[role], module)
         while self._users_tensors:
@@ -165,7 +165,7 @@ class Model(nn.Module):
                 return MLP(
                     [blank.shape[1], *hidden, outputs], self.activation, gaussians, initialise
                 )
-            made = OwnNetwork(modules[role], role, outputs, gaussians)
+            made = UserNetwork(modules[role], role, outputs, gaussians)
             made(blank)  # which checks it, and sizes any lazy layer
             return made
 
@@ -216,16 +216,18 @@ class Model(nn.Module):
         features, state = self.trunk.for_actor(inputs)
         return self.distribution.most_likely(self.actor.forward(features), inputs.mask), state
 
-    def assess(
+    def evaluate_actions(
         self, inputs: Inputs, actions: Tensor | None, steps: int = 1, critic: bool = True
-    ) -> Assessment:
+    ) -> ActionEvaluation:
         """Score `actions`, if there are any. `steps` is as in `Memory`."""
         features, seen = self.trunk.forward(inputs, steps, actions is not None, critic)
         scores: tuple[Any, Any] = None, None
         if actions is not None:
             outputs = self.actor.forward(features)
             scores = self.distribution.score(outputs, self.actor.log_std, inputs.mask, actions)
-        return Assessment(*scores, self.critic.forward(seen)[:, 0] if critic else None, features)
+        return ActionEvaluation(
+            *scores, self.critic.forward(seen)[:, 0] if critic else None, features
+        )
 
 
 def _made(role: str, given: Any) -> nn.Module:

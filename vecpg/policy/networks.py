@@ -84,7 +84,7 @@ def _tanh(sums: Tensor) -> Tensor:
     return sums
 
 
-class OwnNetwork(Network):
+class UserNetwork(Network):
     """A user's module. As a critic it gets a last layer, which can follow the targets' scale."""
 
     def __init__(self, module: nn.Module, role: str, outputs: int, gaussians: int = 0) -> None:
@@ -134,6 +134,10 @@ class Normaliser(nn.Module):
         )
 
     @property
+    def mean_scale_limit(self) -> Tensor:
+        return self.numbers  # its key in stored policies
+
+    @property
     def is_empty(self) -> bool:
         return not self.moments.numpy()[0].any()
 
@@ -165,7 +169,7 @@ class ObservationNormaliser(Normaliser):
         if np.count_nonzero(is_far):
             was_rounded = is_far & (moments[1] ** 2 > 1e12 * moments[2])
             self.origin.numpy()[is_far] += moments[1, is_far]
-            moments[1, is_far] = self.numbers.numpy()[0, is_far] = 0
+            moments[1, is_far] = self.mean_scale_limit.numpy()[0, is_far] = 0
             # Statistics of rounded values are dropped. A count of 0 would mean "never normalised".
             moments[0, was_rounded], moments[2, was_rounded] = 1e-30, 0
 
@@ -173,7 +177,7 @@ class ObservationNormaliser(Normaliser):
         """Fold it into the mean, for features that are now stored as they are."""
         shift = np.where(features, self.origin.numpy(), 0)
         self.moments.numpy()[1] += shift
-        self.numbers.numpy()[0] += shift
+        self.mean_scale_limit.numpy()[0] += shift
         self.origin.numpy()[features] = 0
 
 

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vecpg.envs.checks import Misfit
+from vecpg.envs.checks import BadEnvOutput
 from vecpg.envs.infos import MASK_KEY
-from vecpg.envs.observations import Origin, Part, Rows
-from vecpg.envs.spaces import unbatched
+from vecpg.envs.observations import ObservationPart, Origin, Rows
+from vecpg.envs.spaces import unbatch
 from vecpg.errors import InputError
 from vecpg.policy.memory import State, require_state
 from vecpg.policy.model import Model
 from vecpg.policy.trunk import Inputs
-from vecpg.system.splitting import shares
+from vecpg.system.splitting import split_evenly
 
 _ROWS_AT_ONCE = 2048  # so that the layers' outputs stay in cache
 
@@ -57,7 +57,7 @@ class Policy(Model):
         actions = self.act_on_rows(rows, flags)
         if state is not None:
             state.array[...] = rows[:, self.observation_codec.state]
-        return unbatched(actions)[0] if single else actions
+        return unbatch(actions)[0] if single else actions
 
     def value(
         self, observation: Any, *, steps_left: Any = None, mask: Any = None, state: Any = None
@@ -67,12 +67,15 @@ class Policy(Model):
         It does not advance `state`, so at each step call it before `act`. No mask changes it.
         """
         codec = self.observation_codec
-        reads_all = codec.state_size or "encoder" in self.own_modules
+        reads_all = codec.state_size or "encoder" in self.user_modules
         parts = [part for part in codec.parts if part.for_critic or reads_all]
         rows, single = self._rows(observation, steps_left, state, parts)
-        mean, scale, _ = self.value_normaliser.numbers.numpy()
+        mean, scale, _ = self.value_normaliser.mean_scale_limit.numpy()
         with torch.inference_mode():
-            values = self.assess(self._inputs(rows), None).values.numpy(force=True) / scale + mean
+            values = (
+                self.evaluate_actions(self._inputs(rows), None).values.numpy(force=True) / scale
+                + mean
+            )
         return float(values[0]) if single else values
 
     def sample(
@@ -89,7 +92,7 @@ class Policy(Model):
         if state is not None:
             state.array[...] = rows[:, codec.state]
         actions = self.action_codec.decode(raw_actions)
-        actions = unbatched(actions)[0] if single else actions
+        actions = unbatch(actions)[0] if single else actions
         states = before, rows[:, codec.state]
         masks = rows[:, codec.mask] if flags is None else flags.astype(np.float32)
         return Sample(actions, raw_actions, log_probs, masks, states, self.origin.copy())
@@ -102,7 +105,7 @@ class Policy(Model):
 
     def _most_likely_on_rows(self, rows: Rows, flags: Any) -> Any:
         if len(rows) > _ROWS_AT_ONCE:
-            parts = shares(len(rows), -(-len(rows) // _ROWS_AT_ONCE))
+            parts = split_evenly(len(rows), -(-len(rows) // _ROWS_AT_ONCE))
             pairs = ((rows[own], None if flags is None else flags[own]) for own in parts)
             return np.concatenate([self._most_likely_on_rows(*pair) for pair in pairs])
         with torch.inference_mode():
@@ -128,7 +131,7 @@ class Policy(Model):
         return np.random.default_rng(self.seed)
 
     def _inputs(self, rows: Rows, flags: Any = None) -> Inputs:
-        device, numbers = self.device, self.observation_normaliser.numbers
+        device, numbers = self.device, self.observation_normaliser.mean_scale_limit
         inputs = self.inputs(torch.from_numpy(rows).to(device), numbers.to(device))
         if flags is None:
             return inputs
@@ -141,7 +144,7 @@ class Policy(Model):
             rows[:, self.observation_codec.state] = state.numpy(force=True)
 
     def _rows(
-        self, observation: Any, steps_left: Any, state: Any, parts: list[Part]
+        self, observation: Any, steps_left: Any, state: Any, parts: list[ObservationPart]
     ) -> tuple[Rows, bool]:
         codec = self.observation_codec
         count = _batch_size(observation, parts[0])
@@ -166,14 +169,14 @@ class Policy(Model):
             mask = [own[MASK_KEY] for own in observation] if is_listed else observation[MASK_KEY]
         try:
             flags = self.action_codec.flat_masks([mask] if single else mask, count)
-        except Misfit as misfit:
+        except BadEnvOutput as misfit:
             raise InputError(f"got {misfit}") from None
         if not self.action_codec.logits or not self.action_codec.allows_something(flags).all():
             raise InputError("the mask allows no action")
         return flags
 
 
-def _batch_size(observation: Any, part: Part) -> int | None:
+def _batch_size(observation: Any, part: ObservationPart) -> int | None:
     """None for a single observation."""
     path, expected = part.leaf.path, part.space.shape
     if path and isinstance(observation, list) and isinstance(path[0], str):

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from vecpg import formulas
-from vecpg.envs.isolation.global_generators import GlobalStreams
+from vecpg.envs.isolation.global_generators import RngStreams
 from vecpg.policy.model import Model
 from vecpg.policy.networks import torch_threads
 
@@ -49,7 +49,7 @@ def differing_module(model: Model, stored: Outputs) -> str | None:
 def _features(model: Model) -> NDArray[np.float32]:
     """Those of some typical members of the observation space, normalised."""
     codec, rng = model.observation_codec, np.random.default_rng(0)
-    mean, scale, limit = model.observation_normaliser.numbers.numpy()
+    mean, scale, limit = model.observation_normaliser.mean_scale_limit.numpy()
     origin = model.observation_normaliser.origin.numpy()
     raw = origin + mean + 1.5 * rng.standard_normal((_ROWS, codec.features)) / scale
     for part in (part for part in codec.parts if not part.image_axes):
@@ -73,12 +73,12 @@ def _outputs(model: Model, features: NDArray[np.float32]) -> Outputs:
         cells = part.cells(rows)
         shades = np.arange(cells.size).reshape(cells.shape) * 37 % 256
         cells[...] = shades if part.is_bytes else shades / 255
-    with torch.no_grad(), torch_threads(1), GlobalStreams(0), _undoing_changes(model):
+    with torch.no_grad(), torch_threads(1), RngStreams(0), _undoing_changes(model):
         inputs = model.inputs(torch.from_numpy(rows).to(model.device), (0.0, 1.0, np.inf))
         actor_input, critic_input = model.trunk(inputs)
         outputs = {"encoder": actor_input}
         outputs |= {"actor": model.actor(actor_input), "critic": model.critic(critic_input)}
-    return {_PREFIX + role: _folded(outputs[role].numpy(force=True)) for role in model.own_modules}
+    return {_PREFIX + role: _folded(outputs[role].numpy(force=True)) for role in model.user_modules}
 
 
 def _folded(outputs: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vecpg.config.options import POLICY_OPTIONS, checked, checked_options
+from vecpg.config.options import POLICY_OPTIONS, check_option, check_options
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.observations import ObservationCodec, observation_parts
 from vecpg.envs.spaces import Leaf, leaves
@@ -17,8 +17,8 @@ from vecpg.policy.model import ROLES, Module, copied, min_weights
 from vecpg.policy.policy import Policy
 from vecpg.policy.probe import differing_module, stored_probe
 from vecpg.policy.stored_spaces import describe_space, difference, flat_size, read_space
-from vecpg.runs.folder import POLICY_FILE
 from vecpg.system.files import Archive, damage_in, read_archive, require, write_archive
+from vecpg.system.run_files import POLICY_FILE
 
 _SPACES = "observation_space", "action_space"
 _SETTINGS = POLICY_OPTIONS - {"seed", "initial_std"} | {"time_limit", "masked"}
@@ -29,7 +29,7 @@ _LARGEST = np.finfo(np.float32).max
 
 def save(policy: Policy, path: str | PathLike[str]) -> None:
     """Write a policy to a file, or into a folder, atomically."""
-    write_archive(policy_file(path), packed(policy))
+    write_archive(policy_file(path), to_archive(policy))
 
 
 def load(
@@ -62,12 +62,12 @@ def policy_file(path: str | PathLike[str]) -> Path:
     return Path(path, POLICY_FILE) if Path(path).is_dir() else Path(path)
 
 
-def packed(policy: Policy) -> Archive:
+def to_archive(policy: Policy) -> Archive:
     arrays = {name: tensor.numpy(force=True).copy() for name, tensor in policy.state_dict().items()}
-    description = {"settings": policy.settings, "own_modules": policy.own_modules}
+    description = {"settings": policy.settings, "own_modules": policy.user_modules}
     for name in _SPACES:
         description[name] = describe_space(getattr(policy, name), name, arrays)
-    return Archive(description, arrays | (stored_probe(policy) if policy.own_modules else {}))
+    return Archive(description, arrays | (stored_probe(policy) if policy.user_modules else {}))
 
 
 def read_blueprint(archive: Archive, file: Path) -> dict[str, Any]:
@@ -78,12 +78,12 @@ def read_blueprint(archive: Archive, file: Path) -> dict[str, Any]:
         settings, roles = dict(description["settings"]), description["own_modules"]
         require(settings.keys() == _SETTINGS and type(settings["masked"]) is bool, "its settings")
         require([role for role in ROLES if role in roles] == list(roles), "its own modules")
-        options = checked_options({name: settings[name] for name in _SETTINGS & POLICY_OPTIONS})
+        options = check_options({name: settings[name] for name in _SETTINGS & POLICY_OPTIONS})
         require(
             {"hidden_sizes", "activation", "memory", "memory_size"} <= {*options}, "its settings"
         )
         if settings["time_limit"] is not None:
-            checked("max_episode_steps", settings["time_limit"])
+            check_option("max_episode_steps", settings["time_limit"])
 
         observations, actions = (read_space(description[name], arrays) for name in _SPACES)
         keys = options.get("actor_keys"), options.get("critic_keys")
@@ -108,7 +108,7 @@ def restore(policy: Policy, archive: Archive, file: Path, is_same_task: bool) ->
     A policy for another task may have other masks, and observations of other bounds.
     """
     blueprint = read_blueprint(archive, file)
-    _require_modules(archive, policy.own_modules, file)
+    _require_modules(archive, policy.user_modules, file)
     used = {part.leaf.path for part in policy.observation_codec.parts}
     observations = [_usable(blueprint["observation_space"]), _usable(policy.observation_space)]
     if not is_same_task and blueprint["actor_keys"] and blueprint["critic_keys"]:
@@ -157,7 +157,7 @@ def _fill(policy: Policy, archive: Archive, file: Path) -> None:
         if there != here:
             raise InputError(
                 f"{file} is damaged, or does not fit this network: {name} is {there} there and "
-                f"{here} here." + " Use the modules that it had." * bool(policy.own_modules)
+                f"{here} here." + " Use the modules that it had." * bool(policy.user_modules)
             )
     with damage_in(file):
         buffers = dict(policy.named_buffers(remove_duplicate=False))

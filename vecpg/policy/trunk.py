@@ -7,8 +7,8 @@ from gymnasium.spaces import Box, Dict, Tuple
 from torch import Tensor, nn
 
 from vecpg import formulas
-from vecpg.envs.observations import ObservationCodec, Part
-from vecpg.envs.spaces import assembled, leaves
+from vecpg.envs.observations import ObservationCodec, ObservationPart
+from vecpg.envs.spaces import leaves, unflatten
 from vecpg.errors import InputError
 from vecpg.policy.images import ImageEncoder, as_channels_first
 from vecpg.policy.memory import Memory
@@ -81,7 +81,7 @@ class Trunk(nn.Module):
         self, inputs: Inputs, steps: int = 1, actor: bool = True, critic: bool = True
     ) -> tuple[Any, Any]:
         """The inputs of those networks that are asked for. `steps` is as in `Memory`."""
-        encoded: dict[Part, Tensor] = {}
+        encoded: dict[ObservationPart, Tensor] = {}
         codec = self._codec
         shared = self._actor_side(inputs, steps, encoded)[0] if actor or self._is_serial else None
         if not critic:
@@ -102,7 +102,7 @@ class Trunk(nn.Module):
             for part in codec.parts
             if (part.for_actor if for_actor else part.for_critic)
         }
-        tree = assembled(codec.space, (parts.get(leaf.path) for leaf in leaves(codec.space)))
+        tree = unflatten(codec.space, (parts.get(leaf.path) for leaf in leaves(codec.space)))
         tree = _without_gaps(tree)
         if not (with_time and codec.time_limit):
             return tree
@@ -114,7 +114,7 @@ class Trunk(nn.Module):
         return torch.cat([tree, time_left], 1) if tree.dim() == 2 else (tree, time_left)
 
     def _actor_side(
-        self, inputs: Inputs, steps: int, encoded: dict[Part, Tensor]
+        self, inputs: Inputs, steps: int, encoded: dict[ObservationPart, Tensor]
     ) -> tuple[Any, Tensor | None]:
         if self._raw_actor:
             return self.observation(inputs, with_time=True), None
@@ -124,7 +124,7 @@ class Trunk(nn.Module):
         output, state = self.memory(features, inputs.state, steps)
         return output, state
 
-    def _encoded(self, inputs: Inputs, encoded: dict[Part, Tensor]) -> Tensor:
+    def _encoded(self, inputs: Inputs, encoded: dict[ObservationPart, Tensor]) -> Tensor:
         if self.encoder is None:
             return self._joined(inputs, self._codec.actor, self._actor_images, encoded)
         features = self.encoder(self.observation(inputs))
@@ -133,7 +133,11 @@ class Trunk(nn.Module):
         return torch.cat([features.flatten(1), inputs.features[:, self._codec.time]], 1)
 
     def _joined(
-        self, inputs: Inputs, columns: slice, images: list[Part], encoded: dict[Part, Tensor]
+        self,
+        inputs: Inputs,
+        columns: slice,
+        images: list[ObservationPart],
+        encoded: dict[ObservationPart, Tensor],
     ) -> Tensor:
         is_all = columns.stop - columns.start == self._codec.features
         features = inputs.features if is_all else inputs.features[:, columns]
@@ -143,7 +147,7 @@ class Trunk(nn.Module):
         return torch.cat([features, *map(encoded.__getitem__, images)], 1) if images else features
 
 
-def _shaped(part: Part, inputs: Inputs) -> Tensor:
+def _shaped(part: ObservationPart, inputs: Inputs) -> Tensor:
     if part.image_axes:
         return as_channels_first(part, inputs.images[part.leaf.name])
     cells = inputs.features[:, part.columns]

@@ -9,14 +9,22 @@ import numpy as np
 from gymnasium.spaces import Space
 from numpy.typing import ArrayLike
 
-from vecpg.config.options import checked
-from vecpg.engines.interface import Actor, Stage
+from vecpg.config.options import check_option
+from vecpg.engines.interface import Actor, RolloutSlice
 from vecpg.envs.actions import ActionCodec
-from vecpg.envs.checks import Misfit, checked_column
+from vecpg.envs.checks import BadEnvOutput, checked_column
 from vecpg.envs.observations import ObservationCodec, Origin
 from vecpg.envs.spaces import map_leaves
-from vecpg.errors import EnvError, InputError, lacks_final, not_finite
-from vecpg.kernels.jit import Flags2D, Floats2D, Floats3D, Rows, helper, kernel, zeros_apart
+from vecpg.errors import EnvError, InputError, missing_final_observation, not_finite
+from vecpg.kernels.jit import (
+    Flags2D,
+    Floats2D,
+    Floats3D,
+    RowIndices,
+    helper,
+    kernel,
+    unshared_zeros,
+)
 from vecpg.system.machine import require_memory
 
 if TYPE_CHECKING:
@@ -28,7 +36,7 @@ ARRAYS = "observations", "actions", "log_probs", "rewards", "terminated", "trunc
 _LEARNER_BYTES_PER_ROW = 24  # values, successors, advantages and indices
 
 
-class Finals(NamedTuple):
+class FinalObservations(NamedTuple):
     """Final observations, and the rows of the flattened rollout that they end."""
 
     rows: Any
@@ -53,14 +61,14 @@ class RolloutBuffer:
         *,
         time_limit: int | None = None,
         allocate: Allocate = np.zeros,
-        layout: ObservationCodec | None = None,
+        observation_codec: ObservationCodec | None = None,
     ) -> None:
-        self.num_envs: int = checked("num_envs", num_envs)
-        self.observation_codec = layout or ObservationCodec(
-            observation_space, time_limit and checked("max_episode_steps", time_limit)
+        self.num_envs: int = check_option("num_envs", num_envs)
+        self.observation_codec = observation_codec or ObservationCodec(
+            observation_space, time_limit and check_option("max_episode_steps", time_limit)
         )
         self.action_codec = ActionCodec(action_space)
-        self._make_arrays(checked("num_steps", num_steps), allocate)
+        self._make_arrays(check_option("num_steps", num_steps), allocate)
 
     def _make_arrays(self, num_steps: int, allocate: Allocate) -> None:
         self.num_steps = num_steps
@@ -71,10 +79,10 @@ class RolloutBuffer:
         self.log_probs, self.rewards = allocate((2, *shape), np.float32)
         self.terminated, self.truncated, self.valid = allocate((3, *shape), np.bool_)
         self.origin: Origin = allocate((self.observation_codec.features,), np.float64)
-        self.finals = self._no_finals = Finals(
+        self.finals = self._no_finals = FinalObservations(
             np.zeros(0, int), np.zeros((0, features), np.float32)
         )
-        self._added: list[Finals] = []
+        self._added: list[FinalObservations] = []
 
     @staticmethod
     def for_policy(
@@ -82,16 +90,16 @@ class RolloutBuffer:
         num_steps: int,
         num_envs: int,
         *,
-        device: Any = None,
         allocate: Allocate = np.zeros,
     ) -> "RolloutBuffer":
-        """With room for the policy's masks, memory and time left; on `device`, of tensors."""
-        if device is not None:
-            from vecpg.rollout.device_buffer import DeviceBuffer
-
-            return DeviceBuffer(policy, num_steps, num_envs, device)
-        spaces, layout = (policy.observation_space, policy.action_space), policy.observation_codec
-        return RolloutBuffer(num_steps, num_envs, *spaces, allocate=allocate, layout=layout)
+        """With room for the policy's masks, memory and time left."""
+        spaces, observation_codec = (
+            (policy.observation_space, policy.action_space),
+            policy.observation_codec,
+        )
+        return RolloutBuffer(
+            num_steps, num_envs, *spaces, allocate=allocate, observation_codec=observation_codec
+        )
 
     @property
     def images(self) -> dict[str, Any]:
@@ -125,7 +133,7 @@ class RolloutBuffer:
             rewards = checked_column(rewards, self.num_envs, "rewards")
             terminated = checked_column(terminated, self.num_envs, "flags")
             truncated = checked_column(truncated, self.num_envs, "flags")
-        except Misfit as misfit:
+        except BadEnvOutput as misfit:
             raise InputError(f"got {misfit}") from None
         codec = self.observation_codec
         if sample.masks.shape[1] != codec.mask_size:
@@ -166,21 +174,23 @@ class RolloutBuffer:
         successors[needed] = codec.encode(chosen, len(needed), self.origin, left)
         successors[:, codec.state] = sample.states[1]
         timed_out = needed[self.truncated[step, needed]]
-        self._added.append(Finals(step * self.num_envs + timed_out, successors[timed_out]))
+        self._added.append(
+            FinalObservations(step * self.num_envs + timed_out, successors[timed_out])
+        )
         if len(self._added) == self.num_steps:
             self.set_finals(self._added)
 
     def require_fit(self, actor: Actor) -> None:
         """The kernels check no bounds, so this must come before any of them."""
-        own, theirs = self.action_codec.space, actor.codec.space
+        own, theirs = self.action_codec.space, actor.action_codec.space
         # Comparing spaces is slow, and most often they are one object.
-        if self.observation_codec.signature != actor.layout.signature or (
+        if self.observation_codec.signature != actor.observation_codec.signature or (
             own is not theirs and own != theirs
         ):
             raise InputError(
                 f"the buffer has rows of {self.observation_codec.size} and {own}, the policy of "
-                f"{actor.layout.size} and {theirs}. Make the buffer with the policy's spaces and "
-                "time_limit, or with RolloutBuffer.for_policy."
+                f"{actor.observation_codec.size} and {theirs}. Make the buffer with the policy's "
+                "spaces and time_limit, or with RolloutBuffer.for_policy."
             )
 
     def move_origin(self, origin: Origin) -> None:
@@ -215,7 +225,7 @@ class RolloutBuffer:
     def _join_finals(self, parts: Sequence[Self], first_rows: list[int]) -> None:
         pairs = zip((part.finals for part in parts), first_rows, strict=True)
         self.set_finals(
-            [Finals(rows + first, observations) for (rows, observations), first in pairs]
+            [FinalObservations(rows + first, observations) for (rows, observations), first in pairs]
         )
 
     def _like_rows(self, array: Any) -> Any:
@@ -224,20 +234,20 @@ class RolloutBuffer:
     def _owns_finals(self) -> bool:
         return True
 
-    def set_finals(self, parts: Sequence[Finals]) -> None:
+    def set_finals(self, parts: Sequence[FinalObservations]) -> None:
         self.finals = self._no_finals
         if parts:
             rows, observations = map(np.concatenate, zip(*parts, strict=True))
             order = rows.argsort()
-            self.finals = Finals(rows[order], observations[order])
+            self.finals = FinalObservations(rows[order], observations[order])
 
-    def stage(self, envs: slice) -> Stage:
+    def slice_for(self, envs: slice) -> RolloutSlice:
         size = self.action_codec.size
-        env_actions = zeros_apart((envs.stop - envs.start) * size, np.float64).reshape(-1, size)
+        env_actions = unshared_zeros((envs.stop - envs.start) * size, np.float64).reshape(-1, size)
         arrays = self.observations, self.actions, self.log_probs
-        return Stage(*arrays, env_actions, envs.start, envs.stop)
+        return RolloutSlice(*arrays, env_actions, envs.start, envs.stop)
 
-    def checked_rows(self) -> tuple[Rows, int]:
+    def checked_rows(self) -> tuple[RowIndices, int]:
         """The rows of the flattened observations that need a value, and how many are valid.
 
         The valid rows come first, then the observations that follow the rollout.
@@ -246,7 +256,7 @@ class RolloutBuffer:
             raise InputError(f"the buffer holds {len(self._added)} of its {self.num_steps} steps")
         rows = np.empty(self.valid.size + self.num_envs, np.int32)
         codec = self.observation_codec
-        count = _list_valid(self.observations, codec.numbers, self.rewards, self.valid, rows)
+        count = _list_valid(self.observations, codec.float_columns, self.rewards, self.valid, rows)
         if count < 0:
             step, env = divmod(-count - 1, self.num_envs)
             observed = step < self.num_steps and codec.are_finite(self.observations[step, env])
@@ -257,7 +267,9 @@ class RolloutBuffer:
         """Why the rows that timed out cannot bootstrap, if they cannot."""
         rows, observations = self.finals
         if np.count_nonzero(timed_out) != len(rows):
-            return lacks_final(np.setxor1d(np.flatnonzero(timed_out), rows)[0] % self.num_envs)
+            return missing_final_observation(
+                np.setxor1d(np.flatnonzero(timed_out), rows)[0] % self.num_envs
+            )
         if len(rows) and not (finite := self.observation_codec.are_finite(observations)).all():
             return not_finite(rows[finite.argmin()] % self.num_envs, "a final observation")
         return None
@@ -292,7 +304,7 @@ def _is_finite(observations: Floats3D, step: int, env: int, numbers: int) -> boo
 
 @kernel
 def _list_valid(
-    observations: Floats3D, numbers: int, rewards: Floats2D, valid: Flags2D, rows: Rows
+    observations: Floats3D, numbers: int, rewards: Floats2D, valid: Flags2D, rows: RowIndices
 ) -> int:
     """Fill `rows` and return their count, or -1 minus the first row that is not finite."""
     steps, envs = valid.shape

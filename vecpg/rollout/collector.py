@@ -9,11 +9,11 @@ from vecpg.engines.interface import Actor
 from vecpg.envs.adapters.autoreset import VectorAdapter, adapt
 from vecpg.envs.adapters.other_libraries import is_batched
 from vecpg.envs.interface import env_seed
-from vecpg.errors import InputError, overran
+from vecpg.errors import InputError, time_limit_exceeded
 from vecpg.rollout.buffer import RolloutBuffer
 from vecpg.rollout.episodes import EpisodeStatistics
-from vecpg.rollout.samplers.host import Harvest, Sampler, StepSampler
-from vecpg.system.distributed import Team
+from vecpg.rollout.samplers.host import Sampler, SamplerOutput, StepSampler
+from vecpg.system.distributed import ProcessGroup
 from vecpg.system.files import are_numbers, require
 
 
@@ -81,8 +81,8 @@ class Collector:
         self._is_fresh = False
         self._actor.refresh()
         self.buffer.move_origin(self._actor.origin)
-        harvest = self._fill()
-        return self._play_to_the_end(harvest) if self._whole_episodes else self.buffer
+        output = self._fill()
+        return self._play_to_the_end(output) if self._whole_episodes else self.buffer
 
     def mark(self) -> Mark:
         return Mark(self.rng.bit_generator.state, self.episodes.mark())
@@ -92,47 +92,47 @@ class Collector:
         self.rng.bit_generator.state = mark.noise
         self.episodes.restore(mark.episodes)
 
-    def state(self, team: Team) -> dict[str, Any]:
+    def state(self, process_group: ProcessGroup) -> dict[str, Any]:
         """All ranks' noise, and the episodes that have ended since the last report."""
-        noise = team.gathered(self.rng.bit_generator.state)
-        return {"noise": noise, "episodes": self.episodes.state(team)}
+        noise = process_group.all_gather(self.rng.bit_generator.state)
+        return {"noise": noise, "episodes": self.episodes.state(process_group)}
 
-    def restore(self, state: dict[str, Any], team: Team) -> None:
-        totals, tally = state["episodes"]
+    def restore(self, state: dict[str, Any], process_group: ProcessGroup) -> None:
+        totals, info_sums = state["episodes"]
         require(len(totals) == 5 and are_numbers(*totals), "the episode counts")
         require(are_numbers(*totals[:3], least=0), "the episode counts")
-        for total, count in tally.values():
+        for total, count in info_sums.values():
             require(are_numbers(total) and are_numbers(count, least=1), "the sums of infos")
-        if team.rank < len(state["noise"]):  # a new rank keeps its fresh stream
-            self.rng.bit_generator.state = state["noise"][team.rank]
-        if not team.rank:
+        if process_group.rank < len(state["noise"]):  # a new rank keeps its fresh stream
+            self.rng.bit_generator.state = state["noise"][process_group.rank]
+        if not process_group.rank:
             self.episodes.restore(state["episodes"])
 
-    def _fill(self) -> Harvest:
+    def _fill(self) -> SamplerOutput:
         buffer = self.buffer
         buffer.observations[0] = buffer.observations[-1]
         buffer.terminated[...] = buffer.truncated[...] = False
         buffer.valid[...] = not self._whole_episodes
         # Drawn here, so that the actions do not depend on how the envs are spread over processes.
         self._draw_noise(self.rng)
-        harvest = self._sampler.fill()
-        self.episodes.record(buffer, harvest)
-        if harvest.finals is not None:
-            buffer.set_finals(harvest.finals)
-        return harvest
+        output = self._sampler.fill()
+        self.episodes.record(buffer, output)
+        if output.finals is not None:
+            buffer.set_finals(output.finals)
+        return output
 
-    def _play_to_the_end(self, harvest: Harvest) -> RolloutBuffer:
+    def _play_to_the_end(self, output: SamplerOutput) -> RolloutBuffer:
         buffer, earlier = self.buffer, list[RolloutBuffer]()
-        while (env := self._unfinished(harvest)) is not None:
+        while (env := self._unfinished(output)) is not None:
             if (len(earlier) + 1) * buffer.num_steps >= self._longest_episode:
-                raise overran(env, self._longest_episode)
+                raise time_limit_exceeded(env, self._longest_episode)
             earlier.append(buffer.joined([buffer]))
-            harvest = self._fill()
+            output = self._fill()
         return buffer.joined([*earlier, buffer]) if earlier else buffer
 
-    def _unfinished(self, harvest: Harvest) -> int | None:
-        if harvest.finals is None:
-            return harvest.unfinished
+    def _unfinished(self, output: SamplerOutput) -> int | None:
+        if output.finals is None:
+            return output.unfinished
         buffer = self.buffer
         running = buffer.valid[-1] > (buffer.terminated[-1] | buffer.truncated[-1])
         return int(running.argmax()) if running.any() else None

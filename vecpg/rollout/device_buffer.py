@@ -10,7 +10,7 @@ from vecpg.engines.torch.placement import on_device, upload
 from vecpg.envs.tensors import torch_dtype
 from vecpg.errors import EnvError, InputError
 from vecpg.policy.policy import Policy
-from vecpg.rollout.buffer import ARRAYS, Allocate, Finals, RolloutBuffer
+from vecpg.rollout.buffer import ARRAYS, Allocate, FinalObservations, RolloutBuffer
 
 
 class DeviceBuffer(RolloutBuffer):
@@ -24,13 +24,19 @@ class DeviceBuffer(RolloutBuffer):
         self.device = torch.device(device)
         spaces = policy.observation_space, policy.action_space
         super().__init__(
-            num_steps, num_envs, *spaces, allocate=self.zeros, layout=policy.observation_codec
+            num_steps,
+            num_envs,
+            *spaces,
+            allocate=self.zeros,
+            observation_codec=policy.observation_codec,
         )
 
     def _make_arrays(self, num_steps: int, allocate: Allocate) -> None:
         super()._make_arrays(num_steps, allocate)
         self.origin = np.zeros(self.observation_codec.features)  # it changes on the host
-        self.finals = Finals(self.finals.rows, self.zeros((0, self.observation_codec.size), "f"))
+        self.finals = FinalObservations(
+            self.finals.rows, self.zeros((0, self.observation_codec.size), "f")
+        )
         self.fault: EnvError | None = None
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -44,7 +50,9 @@ class DeviceBuffer(RolloutBuffer):
     def copied_from(self, host: RolloutBuffer) -> "DeviceBuffer":
         for name in ARRAYS:
             upload(torch.from_numpy(getattr(host, name)), getattr(self, name))
-        self.finals = Finals(host.finals.rows, on_device(host.finals.observations, self.device))
+        self.finals = FinalObservations(
+            host.finals.rows, on_device(host.finals.observations, self.device)
+        )
         self.fault = host.fault_in_finals(host.truncated > host.terminated)
         return self
 
@@ -54,7 +62,7 @@ class DeviceBuffer(RolloutBuffer):
     def _join_finals(self, parts: Sequence[Self], first_rows: list[int]) -> None:
         self.fault = next(filter(None, (part.fault for part in parts)), None)
         shape = self.num_steps * self.num_envs, self.observation_codec.size
-        self.finals = Finals(None, self.zeros(shape, np.float32))
+        self.finals = FinalObservations(None, self.zeros(shape, np.float32))
         for part, first in zip(parts, first_rows, strict=True):
             observations = part.finals.observations
             self.finals.observations[first : first + len(observations)] = observations

@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vecpg.envs.infos import Tally
+from vecpg.envs.infos import InfoSums
 from vecpg.kernels.jit import Doubles, Doubles2D, Flags2D, Floats2D, kernel
 from vecpg.rollout.buffer import RolloutBuffer
-from vecpg.rollout.samplers.host import Harvest
-from vecpg.system.distributed import ALONE, Team
+from vecpg.rollout.samplers.host import SamplerOutput
+from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup
 
 _STEPS, _TERMINATED, _TRUNCATED, _RETURNS, _LENGTHS = range(5)
 
 
-class Episodes(NamedTuple):
+class EpisodeSummary(NamedTuple):
     """What happened over some rollouts. The means are None if no episode ended."""
 
     steps: int
@@ -27,46 +27,48 @@ class Episodes(NamedTuple):
 class EpisodeStatistics:
     def __init__(self, num_envs: int) -> None:
         self._running = np.zeros((num_envs, 2))  # the return and the length so far
-        self._totals, self._tally = np.zeros(5), Tally()
+        self._totals, self._info_sums = np.zeros(5), InfoSums()
 
     @property
     def steps(self) -> int:
         """Transitions since the last `take`."""
         return int(self._totals[_STEPS])
 
-    def record(self, buffer: RolloutBuffer, harvest: Harvest) -> None:
-        self._tally.merge(harvest.tally)
-        if harvest.totals is None:
+    def record(self, buffer: RolloutBuffer, output: SamplerOutput) -> None:
+        self._info_sums.merge(output.info_sums)
+        if output.totals is None:
             flags = buffer.terminated, buffer.truncated, buffer.valid
             _record(buffer.rewards, *flags, self._running, self._totals)
         else:
-            self._totals += harvest.totals
+            self._totals += output.totals
 
     def drop_running(self) -> None:
         self._running[...] = 0
 
-    def state(self, team: Team) -> tuple[list[float], Tally]:
-        totals, tally = np.zeros(5), Tally()
-        for own_totals, own_tally in team.gathered((self._totals, self._tally)):
+    def state(self, process_group: ProcessGroup) -> tuple[list[float], InfoSums]:
+        totals, info_sums = np.zeros(5), InfoSums()
+        for own_totals, own_tally in process_group.all_gather((self._totals, self._info_sums)):
             totals += own_totals
-            tally.merge(own_tally)
-        return totals.tolist(), tally
+            info_sums.merge(own_tally)
+        return totals.tolist(), info_sums
 
-    def mark(self) -> tuple[list[float], Tally]:
+    def mark(self) -> tuple[list[float], InfoSums]:
         """This rank's `state`."""
-        return self._totals.tolist(), Tally(self._tally)
+        return self._totals.tolist(), InfoSums(self._info_sums)
 
-    def restore(self, state: tuple[list[float], Tally]) -> None:
-        self._totals[:], self._tally = state[0], Tally(state[1])
+    def restore(self, state: tuple[list[float], InfoSums]) -> None:
+        self._totals[:], self._info_sums = state[0], InfoSums(state[1])
 
-    def take(self, team: Team = ALONE) -> Episodes:
+    def take(self, process_group: ProcessGroup = SINGLE_PROCESS) -> EpisodeSummary:
         """Summarise all that the team's ranks recorded since the last call."""
-        totals, tally = self.state(team)
-        self._totals[:], self._tally = 0, Tally()
+        totals, info_sums = self.state(process_group)
+        self._totals[:], self._info_sums = 0, InfoSums()
         steps, terminated, truncated, returns, lengths = totals
         count = terminated + truncated
         means = (returns / count, lengths / count) if count else (None, None)
-        return Episodes._make([int(steps), int(terminated), int(truncated), *means, tally.means()])
+        return EpisodeSummary._make(
+            [int(steps), int(terminated), int(truncated), *means, info_sums.means()]
+        )
 
 
 @kernel

@@ -23,10 +23,10 @@ from vecpg.rollout.workers.pool import WorkerPool
 
 # Below these, a worker's start or its hand-overs cost more than it saves. Above them even one
 # worker beats SyncVectorEnv, which spends some 8 microseconds a step on its own bookkeeping.
-_LEAST_STEPS_FOR_WORKERS = 50_000
-_LEAST_ROLLOUT_FOR_WORKERS = 32
+_MIN_STEPS_FOR_WORKERS = 50_000
+_MIN_ROLLOUT_FOR_WORKERS = 32
 # A native env's step has a fixed cost of about this many single steps.
-_LEAST_NATIVE_ENVS_PER_CORE = 8
+_MIN_NATIVE_ENVS_PER_CORE = 8
 
 
 class Opened(NamedTuple):
@@ -86,11 +86,10 @@ def _fastest_path(source: EnvSource, config: Config) -> str:
     if definition and not image_axes(definition.observation_space):
         return "compiled"
     workers_pay = (
-        config.total_timesteps
-        >= _LEAST_STEPS_FOR_WORKERS * (1 if config.engine == "compiled" else 4)
-        and config.num_envs * config.num_steps >= _LEAST_ROLLOUT_FOR_WORKERS
+        config.total_timesteps >= _MIN_STEPS_FOR_WORKERS * (1 if config.engine == "compiled" else 4)
+        and config.num_envs * config.num_steps >= _MIN_ROLLOUT_FOR_WORKERS
     )
-    least_native = _LEAST_NATIVE_ENVS_PER_CORE * (min(config.cores, 4) if workers_pay else 1)
+    least_native = _MIN_NATIVE_ENVS_PER_CORE * (min(config.cores, 4) if workers_pay else 1)
     is_as_registered = not (source.is_changed or twins.is_patched(source))
     if vector.has_native(source) and is_as_registered and config.num_envs >= least_native:
         return "native"

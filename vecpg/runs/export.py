@@ -78,36 +78,40 @@ def export(policy: Policy, path: str | PathLike[str]) -> Exported:
 class _Graph(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.policy, layout = policy, policy.observation_codec
-        self.codec = TensorCodec(layout, policy.action_codec)
+        self.policy, observation_codec = policy, policy.observation_codec
+        self.codec = TensorCodec(observation_codec, policy.action_codec)
         self.codec.origin.copy_(policy.observation_normaliser.origin)
-        self.inputs = _signature("observation", [part.leaf for part in layout.actor_parts])
+        self.inputs = _signature(
+            "observation", [part.leaf for part in observation_codec.actor_parts]
+        )
         self.outputs = _signature("action", [leaf for leaf, _ in policy.action_codec.parts])
-        if layout.time_limit:
+        if observation_codec.time_limit:
             self.inputs["steps_left"] = np.dtype(np.int64), ()
-        if layout.mask_size:
-            self.inputs["mask"] = np.dtype(bool), (layout.mask_size,)
-        if layout.state_size:
-            state = np.dtype(np.float32), (layout.state_size,)
+        if observation_codec.mask_size:
+            self.inputs["mask"] = np.dtype(bool), (observation_codec.mask_size,)
+        if observation_codec.state_size:
+            state = np.dtype(np.float32), (observation_codec.state_size,)
             self.inputs["state"] = self.outputs["next_state"] = state
 
     def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        policy, layout = self.policy, self.policy.observation_codec
+        policy, observation_codec = self.policy, self.policy.observation_codec
         given = dict(zip(self.inputs, tensors, strict=True))
         cells = {
             part: self.codec.cells(part, batch)
-            for part, batch in zip(layout.actor_parts, tensors, strict=False)
+            for part, batch in zip(observation_codec.actor_parts, tensors, strict=False)
         }
-        images = {part.leaf.name: cells.pop(part) for part in layout.images if part.for_actor}
+        images = {
+            part.leaf.name: cells.pop(part) for part in observation_codec.images if part.for_actor
+        }
         # The actor's columns come first in a row, so it needs none of the critic's.
         columns = [cells[part] for part in sorted(cells, key=lambda own: own.columns.start)]
-        if limit := layout.time_limit:
+        if limit := observation_codec.time_limit:
             columns.append(given["steps_left"].float().clamp(max=limit)[:, None] / limit)
         features = tensors[0].new_zeros(tensors[0].shape[0], 0, dtype=torch.float32)
         if columns:
-            numbers = policy.observation_normaliser.numbers[:, layout.actor]
+            numbers = policy.observation_normaliser.mean_scale_limit[:, observation_codec.actor]
             features = formulas.normalised(torch.cat(columns, 1), *numbers)
-        mask = given["mask"].float() if layout.mask_size else None
+        mask = given["mask"].float() if observation_codec.mask_size else None
         samples, state = policy.most_likely(Inputs(features, images, mask, given.get("state")))
         actions = self.codec.decode(samples)
         picked = [leaf.pick(actions) for leaf, _ in policy.action_codec.parts]

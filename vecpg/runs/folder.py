@@ -14,18 +14,19 @@ from pathlib import Path
 from typing import Any
 
 from vecpg.config.options import Config
-from vecpg.config.toml_file import CONFIG_FILE, write_options
+from vecpg.config.toml_file import write_options
 from vecpg.errors import InputError
 from vecpg.system.files import FORMAT_VERSION, are_numbers, replacing, require, writing
+from vecpg.system.run_files import (
+    BEST_POLICY_FILE,
+    CONFIG_FILE,
+    LOCK_FILE,
+    METRICS_FILE,
+    SUMMARY_FILE,
+    holds_run,
+    seed_folders,
+)
 
-METRICS_FILE = "metrics.jsonl"
-SUMMARY_FILE = "summary.json"
-CURVES_FILE = "curves.png"
-CHECKPOINT_FILE = "checkpoint.npz"
-POLICY_FILE = "policy.npz"
-BEST_POLICY_FILE = "best_policy.npz"
-
-_LOCK_FILE = ".lock"
 _SECONDS_FOR_LOCK = 3  # a process that was just killed may have workers that are still saving
 _LONGEST_LINES = 1 << 16  # bytes; enough for two lines of metrics
 
@@ -41,7 +42,7 @@ class RunFolder:
             path = Path(given).expanduser() if given else _new_folder(name, config)
             path.mkdir(parents=True, exist_ok=True)
         self.shown_path, self.path = path, path.absolute()  # an env may change the working folder
-        self._lock = FileLock(self.path / _LOCK_FILE, _SECONDS_FOR_LOCK, thread_local=False)
+        self._lock = FileLock(self.path / LOCK_FILE, _SECONDS_FOR_LOCK, thread_local=False)
         self._metrics: FileIO | None = None
         self.log_size = 0
         for _ in range(2):  # before the lock leaves a trace, and once no one else can write
@@ -117,32 +118,20 @@ class RunFolder:
         self.unlock()
         if not self.is_new or seed_folders(self.path):
             return
-        for name in (CONFIG_FILE, _LOCK_FILE):
+        for name in (CONFIG_FILE, LOCK_FILE):
             (self.path / name).unlink(missing_ok=True)
         with suppress(OSError):  # it is the working folder, say
             self.path.rmdir()
 
 
-def holds_run(path: Path) -> bool:
-    """A config.toml by itself may be a user's own."""
-    traces = (path / name for name in (_LOCK_FILE, CHECKPOINT_FILE, METRICS_FILE, POLICY_FILE))
-    return (path / CONFIG_FILE).is_file() and any(map(Path.exists, [*traces, *seed_folders(path)]))
-
-
 def require_unused(path: Path) -> None:
-    leftovers = {_LOCK_FILE, f".{CONFIG_FILE}.draft"}  # of a run that was killed as it began
+    leftovers = {LOCK_FILE, f".{CONFIG_FILE}.draft"}  # of a run that was killed as it began
     if path.exists() and (not path.is_dir() or {*os.listdir(path)} - leftovers):
         remedy = ", or go on with this run with --resume" * holds_run(path)
         raise InputError(
             f"{path} already exists and is not an empty folder; vecpg never overwrites a run. "
             f"Choose another --run-dir{remedy}."
         )
-
-
-def seed_folders(path: Path) -> list[Path]:
-    """Those inside a run of several seeds."""
-    found = (own for own in path.glob("seed-*") if own.name[5:].isdecimal() and own.is_dir())
-    return sorted(found, key=lambda own: int(own.name[5:]))
 
 
 def stored_policy(path: Path, best: bool) -> Path:

@@ -15,7 +15,7 @@ _FORMATS: dict[str, dict[str, Any]] = {
     ".mp4": {"output_params": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"]},
     ".gif": {"codec": "gif", "pix_fmt_out": "pal8", "output_params": ["-vf", _GIF_FILTER]},
 }
-_MOST_GIF_FRAMES_PER_SECOND = 50  # viewers slow a faster one to a crawl
+_MAX_GIF_FRAMES_PER_SECOND = 50  # viewers slow a faster one to a crawl
 
 
 class Filming(gym.Wrapper[Any, Any, Any, Any]):
@@ -60,7 +60,7 @@ class Filming(gym.Wrapper[Any, Any, Any, Any]):
         import imageio_ffmpeg
 
         kind, rate = self._path.suffix.lower(), self.env.metadata.get("render_fps") or 30
-        rate = min(rate, _MOST_GIF_FRAMES_PER_SECOND) if kind == ".gif" else rate
+        rate = min(rate, _MAX_GIF_FRAMES_PER_SECOND) if kind == ".gif" else rate
         own = {"fps": rate, "macro_block_size": 1, "ffmpeg_log_level": "error", **_FORMATS[kind]}
         writer = imageio_ffmpeg.write_frames(str(self._path), size, **own)
         writer.send(None)

@@ -12,27 +12,27 @@ from uuid import uuid4
 
 from vecpg.errors import RankError, VecpgError
 
-_MOST_NEIGHBOURS = 8  # each sends to all, so with more a ring is faster
+_MAX_NEIGHBOURS = 8  # each sends to all, so with more a ring is faster
 
 
-class Team:
+class ProcessGroup:
     """One process by itself. Every rank of a larger team must make the same calls in turn."""
 
     rank, size = 0, 1
 
-    def sum(self, numbers: Any) -> None:
+    def all_reduce(self, numbers: Any) -> None:
         """Replace an array or a tensor by its sum over the ranks, which all get the same bits."""
 
-    def gathered(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Each rank's Python object."""
         return [value]
 
-    def led(self, function: Callable[[], Any]) -> Any:
+    def on_rank_zero(self, function: Callable[[], Any]) -> Any:
         """Call `function` on rank 0 alone. All ranks get its result, or its error."""
         return function()
 
 
-class _Ranks(Team):
+class _TorchProcessGroup(ProcessGroup):
     def __init__(self, timeout: float) -> None:
         import torch
         import torch.distributed as distributed
@@ -51,29 +51,31 @@ class _Ranks(Team):
             if "gloo" in distributed.get_backend()
             else distributed.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
         )
-        self._neighbours: Any = None
-        if os.name == "posix" and local_rank()[1] == self.size <= _MOST_NEIGHBOURS:
-            from vecpg.system.local_all_reduce import Neighbours
+        self._local_all_reduce: Any = None
+        if os.name == "posix" and local_rank()[1] == self.size <= _MAX_NEIGHBOURS:
+            from vecpg.system.local_all_reduce import LocalAllReduce
 
-            self._neighbours = self._call(Neighbours, self.rank, self.gathered, timeout)
-            weakref.finalize(self, self._neighbours.close)
+            self._local_all_reduce = self._call(LocalAllReduce, self.rank, self.all_gather, timeout)
+            weakref.finalize(self, self._local_all_reduce.close)
 
-    def sum(self, numbers: Any) -> None:
-        is_small = self._neighbours and 0 < numbers.nbytes <= self._neighbours.most_bytes
+    def all_reduce(self, numbers: Any) -> None:
+        is_small = (
+            self._local_all_reduce and 0 < numbers.nbytes <= self._local_all_reduce.most_bytes
+        )
         if is_small and getattr(numbers, "is_cpu", True):
             array = numbers.numpy() if self._torch.is_tensor(numbers) else numbers
-            self._call(self._neighbours.sum, array)
+            self._call(self._local_all_reduce.all_reduce, array)
             return
         tensor = self._torch.as_tensor(numbers)
         group = None if tensor.is_cuda else self._on_host
         self._call(self._distributed.all_reduce, tensor, group=group)
 
-    def gathered(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         values = [None] * self.size
         self._call(self._distributed.all_gather_object, values, value, group=self._on_host)
         return values
 
-    def led(self, function: Callable[[], Any]) -> Any:
+    def on_rank_zero(self, function: Callable[[], Any]) -> Any:
         outcome: list[Any] = [None, None]
         try:
             outcome[0] = None if self.rank else function()
@@ -121,7 +123,7 @@ class _Ranks(Team):
             ) from error
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()
 
 
 def world_size() -> int:
@@ -139,6 +141,6 @@ def local_rank() -> tuple[int, int]:
     return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def join(timeout: float = 600) -> Team:
+def join_process_group(timeout: float = 600) -> ProcessGroup:
     """The team that torchrun started this process in, if it did."""
-    return _Ranks(timeout) if world_size() > 1 else ALONE
+    return _TorchProcessGroup(timeout) if world_size() > 1 else SINGLE_PROCESS

@@ -16,16 +16,16 @@ import numpy as np
 _LOOKS = 500  # for an answer before sleeping: some 200 microseconds, a few times what waking costs
 
 
-class Neighbours:
-    """Every rank sends to every other. `gathered` is the team's, and sets that up."""
+class LocalAllReduce:
+    """Every rank sends to every other. `all_gather` is the team's, and sets that up."""
 
-    def __init__(self, rank: int, gathered: Callable[[Any], list[Any]], timeout: float) -> None:
+    def __init__(self, rank: int, all_gather: Callable[[Any], list[Any]], timeout: float) -> None:
         self._rank = rank
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
             listener.settimeout(timeout)
             listener.bind(address := str(Path(folder, "rank")))
             listener.listen()
-            addresses = gathered(address)
+            addresses = all_gather(address)
             self._links: list[Any] = [None] * len(addresses)
             for other in range(rank):
                 self._links[other] = socket.socket(socket.AF_UNIX)
@@ -42,9 +42,9 @@ class Neighbours:
             link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         # All ranks send before any reads, so a message must fit into a socket's buffer.
         room = self._others[0].getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
-        self.most_bytes = min(gathered(room // 2))
+        self.most_bytes = min(all_gather(room // 2))
 
-    def sum(self, numbers: Any) -> None:
+    def all_reduce(self, numbers: Any) -> None:
         """In the order of the ranks, so that all get the same bits."""
         table = np.empty((len(self._links), *numbers.shape), numbers.dtype)
         table[self._rank] = numbers

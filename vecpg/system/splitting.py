@@ -6,7 +6,7 @@ from itertools import pairwise
 _WORTH_A_THREAD = 4_000_000
 
 
-def shares(size: int, parts: int) -> list[slice]:
+def split_evenly(size: int, parts: int) -> list[slice]:
     """Split `range(size)` evenly."""
     return [slice(*ends) for ends in pairwise(size * part // parts for part in range(parts + 1))]
 

@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vecpg.config.options import checked, checked_options
+from vecpg.config.options import check_option, check_options
 from vecpg.envs.adapters.autoreset import adapt
-from vecpg.envs.adapters.other_libraries import OlderApi, is_batched
+from vecpg.envs.adapters.other_libraries import GymApiAdapter, is_batched
 from vecpg.envs.adapters.true_score import use_true_score
 from vecpg.envs.adapters.vector import build_native
-from vecpg.envs.checks import Misfit
+from vecpg.envs.checks import BadEnvOutput
 from vecpg.envs.group import EnvGroup
-from vecpg.envs.infos import Tally
-from vecpg.envs.interface import SEED_OFFSET_BETWEEN, Description, Envs, env_seed
-from vecpg.envs.isolation.global_generators import GlobalStreams
+from vecpg.envs.infos import InfoSums
+from vecpg.envs.interface import SEED_OFFSET_BETWEEN, EnvDescription, Envs, env_seed
+from vecpg.envs.isolation.global_generators import RngStreams
 from vecpg.envs.source import EnvSource, require_reachable
-from vecpg.errors import InputError, blocked, not_finite
+from vecpg.errors import InputError, no_action_allowed, not_finite
 from vecpg.policy.networks import torch_threads
 from vecpg.policy.policy import Policy
 
 STEP_CAP = 10_000  # per episode, where the env has no time limit
-MOST_ENVS_AT_ONCE = 32
+MAX_ENVS_AT_ONCE = 32
 
 
 class Evaluation(float):
@@ -62,7 +62,7 @@ def evaluate(
     env_kwargs: dict[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
     max_episode_steps: int | None = None,
-    num_envs: int = MOST_ENVS_AT_ONCE,
+    num_envs: int = MAX_ENVS_AT_ONCE,
     native: bool = False,
     autoreset: str | None = None,
     timeout_key: str | None = None,
@@ -74,21 +74,21 @@ def evaluate(
     `native`, as the id's own vector env. An env that is passed in stays open. Where the env
     records its episodes under other wrappers, the returns are those that it records.
     """
-    episodes, seed = checked("eval_episodes", episodes), checked("seed", seed)
+    episodes, seed = check_option("eval_episodes", episodes), check_option("seed", seed)
     own = {"autoreset": autoreset, "wrappers": wrappers, "timeout_key": timeout_key}
-    checked_options(own | {"max_episode_steps": max_episode_steps})
+    check_options(own | {"max_episode_steps": max_episode_steps})
     if not episodes:
         raise InputError("evaluation needs at least one episode")
     if is_made(env) and (env_kwargs or wrappers):
         raise InputError("env_kwargs and wrappers cannot change an env that is already made")
     if not (is_made(env) or isinstance(env, EnvSource)):
-        kwargs = checked("env_kwargs", env_kwargs or {})
+        kwargs = check_option("env_kwargs", env_kwargs or {})
         env = EnvSource.of(env, kwargs, max_episode_steps, wrappers, timeout_key)
     limit = max_episode_steps
     if isinstance(env, EnvSource):
         env = env.evaluating(seed, bool(policy.observation_codec.mask_size))
         limit = env.max_episode_steps
-    count = envs_at_once(env, episodes, checked("num_envs", num_envs))
+    count = envs_at_once(env, episodes, check_option("num_envs", num_envs))
     with opened(env, count, native, autoreset, timeout_key, policy) as envs:
         return play(policy, envs, episodes, seed, limit, sample)
 
@@ -115,7 +115,7 @@ def opened(
         ):
             yield adapter
     elif not isinstance(env, EnvSource):
-        with use_true_score(single := OlderApi(env, timeout_key)):
+        with use_true_score(single := GymApiAdapter(env, timeout_key)):
             yield EnvGroup([single], reads_masks)
     elif native or env.prefers_native:
         with closing(build_native(env, count, autoreset)) as adapter:
@@ -128,11 +128,11 @@ def opened(
 def envs_at_once(env: Any, episodes: int, most: int) -> int:
     if isinstance(env, EnvSource) and env.size:  # they may all differ, so each one counts
         return min(env.size, episodes)
-    rounds = -(-episodes // min(most, MOST_ENVS_AT_ONCE))
+    rounds = -(-episodes // min(most, MAX_ENVS_AT_ONCE))
     return -(-episodes // rounds)
 
 
-def require_fit(policy: Policy, description: Description, limit: int | None) -> None:
+def require_fit(policy: Policy, description: EnvDescription, limit: int | None) -> None:
     require_reachable(limit, description.time_limit)
     observations, actions, _ = description
     codec = policy.observation_codec
@@ -152,7 +152,7 @@ def play(
     player, rounds = _Player(policy, envs, limit or STEP_CAP), []
     player.rng = np.random.default_rng([seed, 3]) if sample else None
     first_seed = env_seed(seed, evaluation=True)
-    with torch_threads(1), GlobalStreams(first_seed + SEED_OFFSET_BETWEEN).in_effect():
+    with torch_threads(1), RngStreams(first_seed + SEED_OFFSET_BETWEEN).in_effect():
         for done in range(0, episodes, envs.num_envs):
             rounds.append(player.round(episodes - done, first_seed + done))
     returns, lengths, stopped = (
@@ -165,14 +165,14 @@ def play(
             "steps, as the env has no time limit. Set one with --eval-max-episode-steps.",
             stacklevel=3,
         )
-    return Evaluation(returns, lengths, capped, player.tally.means())
+    return Evaluation(returns, lengths, capped, player.info_sums.means())
 
 
 class _Player:
     def __init__(self, policy: Policy, envs: Envs, limit: int) -> None:
         self._policy, self._envs, self._limit = policy, envs, limit
         self.rng: np.random.Generator | None = None
-        self.tally = Tally()
+        self.info_sums = InfoSums()
 
     def round(self, wanted: int, seed: int) -> tuple[Any, Any, Any]:
         envs, codec = self._envs, self._policy.observation_codec
@@ -184,18 +184,18 @@ class _Player:
             try:
                 codec.write(observations, rows, origin, codec.actor_parts)
                 allowed = self._allowed(masks, playing)
-            except Misfit as misfit:
+            except BadEnvOutput as misfit:
                 raise misfit.in_batch_from(0) from None
             codec.write_time(self._limit - lengths, rows)
             if not (finite := codec.are_finite(rows)).all():
                 raise not_finite(int(finite.argmin()), "an observation")
             actions = self._policy.act_on_rows(rows, allowed, self.rng)
-            observations, masks, rewards, valid, endings = envs.step(actions, playing)
+            observations, masks, rewards, valid, episode_ends = envs.step(actions, playing)
             returns += rewards
             lengths += playing if valid is None else valid
-            if endings:
-                running = running > (endings.terminated | endings.truncated)
-                self.tally.merge(endings.tally)
+            if episode_ends:
+                running = running > (episode_ends.terminated | episode_ends.truncated)
+                self.info_sums.merge(episode_ends.info_sums)
             playing = running & (lengths < self._limit)
         if not np.isfinite(returns).all():
             raise not_finite(int(np.isfinite(returns).argmin()), "a reward")
@@ -208,5 +208,5 @@ class _Player:
             raise InputError("the policy was trained with action masks, and this env gives none")
         flags = self._policy.action_codec.flat_masks(masks, len(playing))
         if (stuck := playing > self._policy.action_codec.allows_something(flags)).any():
-            raise blocked(int(stuck.argmax()))
+            raise no_action_allowed(int(stuck.argmax()))
         return flags

@@ -44,7 +44,9 @@ class Evaluator:
     def in_passing(self) -> Evaluation:
         """On envs of its own, which stay open for the next time. All ranks get the result."""
         seed = self._seed + _PERIODIC_SEEDS
-        evaluation: Evaluation = self._setup.team.led(lambda: self._play(self._kept_open(), seed))
+        evaluation: Evaluation = self._setup.process_group.on_rank_zero(
+            lambda: self._play(self._kept_open(), seed)
+        )
         return evaluation
 
     def at_end(self) -> Evaluation:
@@ -77,7 +79,7 @@ class Evaluator:
         differs = self._is_separate or config.eval_env_kwargs or config.eval_wrappers is not None
         differs = differs or bool(config.eval_max_episode_steps and is_from_function)
         with ExitStack() as stack, self._explaining_failure(training_is_open=True):
-            if config.eval_every and not self._setup.team.rank:
+            if config.eval_every and not self._setup.process_group.rank:
                 envs = self._kept_open()
             elif differs and not self._reuses_listed_functions:
                 envs = stack.enter_context(self._opened(1))

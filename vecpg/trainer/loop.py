@@ -56,7 +56,7 @@ class Trainer:
         self._setup = setup = Setup(
             env, options, modules, extra_loss, self._caller_runs_between_reports
         )
-        self.config, self.rank = setup.config, setup.team.rank
+        self.config, self.rank = setup.config, setup.process_group.rank
         with ExitStack() as on_error:
             on_error.callback(setup.envs.close)
             self._evaluator = Evaluator(setup, env, eval_env)
@@ -84,14 +84,17 @@ class Trainer:
         self._reopen()
         ending: BaseException | None = None
         try:
-            with Interrupts(self._setup.team.size > 1) as interrupts, ExitStack() as at_end:
+            with (
+                Interrupts(self._setup.process_group.size > 1) as interrupts,
+                ExitStack() as at_end,
+            ):
                 at_end.callback(self._release)
                 # Python would end a loop that is left open only once it can no longer save.
                 at_end.callback(atexit.unregister, atexit.register(self.close))
                 self._recorder.open()
                 try:
                     while not self._recorder.is_done:
-                        with self._setup.streams.in_effect(), self.learner.holding():
+                        with self._setup.streams.in_effect(), self.learner.holding_weights():
                             self._train_until_report(interrupts)
                         yield self.report
                 except BaseException as error:
@@ -107,7 +110,7 @@ class Trainer:
                 print(f"error: {error!s}" if str(error) else "Interrupted", file=sys.stderr)
 
     def _train_until_report(self, interrupts: Interrupts) -> None:
-        recorder, team = self._recorder, self._setup.team
+        recorder, process_group = self._recorder, self._setup.process_group
         recorder.start_clock()
         if self._caller_runs_between_reports and (reason := self._setup.envs.change_by_caller()):
             self._move_envs_here(reason)
@@ -117,7 +120,7 @@ class Trainer:
             losses = self._collect_and_update(interrupts)
             # Summed, so that all ranks report, save and stop at the same update.
             news = self.collector.episodes.steps - steps, recorder.is_save_due, interrupts.received
-            team.sum(table := np.array([own or 0 for own in news], np.int64))
+            process_group.all_reduce(table := np.array([own or 0 for own in news], np.int64))
             steps, must_save, must_stop = table.tolist()
             recorder.count(steps, losses)
             if must_stop:

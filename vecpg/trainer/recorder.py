@@ -10,13 +10,13 @@ from typing import Any
 
 from vecpg.algorithms.learner import Learner, Losses
 from vecpg.errors import InputError, StorageError, VecpgError, diverged
-from vecpg.policy.storage import packed, restore
+from vecpg.policy.storage import restore, to_archive
 from vecpg.rollout.collector import Collector
-from vecpg.runs.folder import CHECKPOINT_FILE
 from vecpg.system.files import Archive, are_counts, are_numbers, damage_in, require
+from vecpg.system.run_files import CHECKPOINT_FILE
 from vecpg.trainer.evaluation import Evaluation
 from vecpg.trainer.progress import Progress, closing_lines, dropped_remark, headline, staying_remark
-from vecpg.trainer.report import Report, timeout_figures
+from vecpg.trainer.report import Report, timeout_metrics
 from vecpg.trainer.setup import Setup
 from vecpg.trainer.store import Store
 
@@ -28,9 +28,15 @@ class Recorder:
 
     def __init__(self, setup: Setup, learner: Learner, has_eval_env: bool) -> None:
         self._has_eval_env = has_eval_env
-        self._name, self._config, self._team = setup.name, setup.config, setup.team
+        self._name, self._config, self._process_group = (
+            setup.name,
+            setup.config,
+            setup.process_group,
+        )
         self._learner, self._setup, config = learner, setup, setup.config
-        self._progress = Progress(replace(config, quiet=config.quiet or bool(self._team.rank)))
+        self._progress = Progress(
+            replace(config, quiet=config.quiet or bool(self._process_group.rank))
+        )
         self.report, self.steps, self.collect_seconds = Report(), 0, 0.0
         self.evaluation: Evaluation | None = None
         self._seconds = self._rate = 0.0
@@ -41,7 +47,7 @@ class Recorder:
         self._has_warned = self._has_begun = False
         self._saved_at = time.monotonic()
         try:
-            self.path, checkpoint = self._team.led(self._claim)
+            self.path, checkpoint = self._process_group.on_rank_zero(self._claim)
             self.is_resumed = checkpoint is not None
             if checkpoint:
                 with damage_in(file := self.path / CHECKPOINT_FILE):
@@ -74,7 +80,7 @@ class Recorder:
         self._collector = collector
         if self._collector_state is not None:
             with damage_in(self.path / CHECKPOINT_FILE):
-                collector.restore(self._collector_state, self._team)
+                collector.restore(self._collector_state, self._process_group)
         self._collector_state = None
 
     def begin(self) -> None:
@@ -92,7 +98,9 @@ class Recorder:
         if self._store:
             self._store.reopen()
         if not self._has_begun:
-            has_ended = self._team.led(lambda: bool(self._store and self._store.earlier_summary))
+            has_ended = self._process_group.on_rank_zero(
+                lambda: bool(self._store and self._store.earlier_summary)
+            )
             if not (self.is_done and has_ended):
                 self.begin()
         self._progress.open(self.report.steps)
@@ -131,12 +139,12 @@ class Recorder:
         return time.monotonic() - self._saved_at >= self._config.checkpoint_seconds
 
     def count(self, steps: int, losses: Losses | None) -> None:
-        self._rate = self._config.learning_rate * self._learner.rate_share(self.progress)
+        self._rate = self._config.learning_rate * self._learner.lr_fraction(self.progress)
         self.steps, self._losses = self.steps + steps, losses or self._losses
 
     def record(self, evaluation: Evaluation | None = None, save: bool = False) -> None:
         """Report on the updates since the last report."""
-        before, recent = self.report, self._collector.episodes.take(self._team)
+        before, recent = self.report, self._collector.episodes.take(self._process_group)
         shifts, losses = self._learner.timeouts.take_recent(), self._losses
         self.report = Report(
             steps=self.steps,
@@ -148,7 +156,7 @@ class Recorder:
             episodic_length=recent.mean_length,
             learning_rate=self._rate,
             losses={k: v for k, v in losses._asdict().items() if v is not None} if losses else {},
-            timeouts=timeout_figures(recent.terminated, recent.truncated, shifts),
+            timeouts=timeout_metrics(recent.terminated, recent.truncated, shifts),
             infos=recent.infos,
             evaluation=evaluation,
         )
@@ -170,10 +178,10 @@ class Recorder:
         state = {
             "report": asdict(replace(self.report, evaluation=None)),
             "counts": [self.steps, self._seconds, self.collect_seconds, self._latest_return],
-            "collector": self._collector.state(self._team),
+            "collector": self._collector.state(self._process_group),
         }
         if self._store:
-            env = self._setup.envs.changes.stored(is_alone=self._team.size == 1)
+            env = self._setup.envs.changes.stored(is_alone=self._process_group.size == 1)
             env.description.update(time_limit=self._setup.time_limit, eval_env=self._has_eval_env)
             self._store.write_checkpoint(self._learner, state, env)
         self._saved_at = time.monotonic()
@@ -207,7 +215,7 @@ class Recorder:
             return
         if self.steps > self.report.steps and not self.is_evaluation_due:
             self.record()
-        self._collector_state = self._collector.state(self._team)
+        self._collector_state = self._collector.state(self._process_group)
         self.start_clock()
         self.save()
 
@@ -215,10 +223,10 @@ class Recorder:
         """A checkpoint needs all ranks, and the others may not know of the fault."""
         if not self._is_finite():
             return
-        if self._team.size == 1:
+        if self._process_group.size == 1:
             self.save_at_end()
         elif self._store:
-            self._store.write_policy(packed(self._learner.policy), self.steps)
+            self._store.write_policy(to_archive(self._learner.policy), self.steps)
 
     def evaluated(self, evaluation: Evaluation) -> None:
         self._say_how_it_went()
@@ -269,11 +277,11 @@ class Recorder:
             "best_eval_return": self._store and self._store.best_return,
             "episodes_terminated": report.episodes_terminated,
             "episodes_truncated": report.episodes_truncated,
-            "timeouts": timeout_figures(*counts, self._learner.timeouts.overall()),
+            "timeouts": timeout_metrics(*counts, self._learner.timeouts.overall()),
             "engine": config.engine,
             "vectorization": self._setup.envs.choices["vectorization"],
             "device": config.device,
-            "ranks": self._team.size,
+            "ranks": self._process_group.size,
         }
 
     def close(self) -> None:

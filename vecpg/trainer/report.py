@@ -66,10 +66,10 @@ class Report:
         return {key: value for key, value in metrics.items() if value is not None}
 
 
-def timeout_figures(
+def timeout_metrics(
     terminated: int, truncated: int, shifts: tuple[float, float] | None
 ) -> dict[str, float | None]:
-    """The share of episodes that timed out, and the `Shifts` if they are known."""
+    """The share of episodes that timed out, and the `TargetShifts` if they are known."""
     terminal, last_value = shifts or (None, None)
     share = truncated / (terminated + truncated) if terminated + truncated else None
     return {"share": share, "terminal_shift": terminal, "last_value_shift": last_value}

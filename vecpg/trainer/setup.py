@@ -13,35 +13,39 @@ from gymnasium.spaces import Dict
 
 from vecpg.algorithms.learner import Learner
 from vecpg.config.defaults import preset_for, resolve
-from vecpg.config.devices import Traits, best_device, checked_device, gpu_count, traits_of
-from vecpg.config.options import LEARNER_OPTIONS, POLICY_OPTIONS, Config, flag
+from vecpg.config.devices import JobTraits, best_device
+from vecpg.config.options import POLICY_OPTIONS, Config, flag
 from vecpg.config.precedence import layered
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.adapters.other_libraries import base_of, is_batched
-from vecpg.envs.checks import Misfit
+from vecpg.envs.checks import BadEnvOutput
 from vecpg.envs.infos import MASK_KEY
 from vecpg.envs.interface import (
     SEED_OFFSET_BETWEEN,
     SEED_OFFSET_MAKING,
-    Description,
-    Start,
+    EnvDescription,
+    ResetResult,
     env_seed,
 )
-from vecpg.envs.isolation.global_generators import GlobalStreams
+from vecpg.envs.isolation.global_generators import RngStreams
 from vecpg.envs.observations import ObservationCodec
 from vecpg.envs.source import EnvSource
 from vecpg.errors import InputError
 from vecpg.policy.model import min_weights
 from vecpg.policy.policy import Policy
-from vecpg.policy.storage import packed, policy_file, restore
+from vecpg.policy.storage import policy_file, restore, to_archive
+from vecpg.policy.traits import traits_of
 from vecpg.rollout.buffer import RolloutBuffer, require_room
 from vecpg.rollout.collector import Collector
+from vecpg.rollout.device_buffer import DeviceBuffer
 from vecpg.rollout.vectorization import kind_of
 from vecpg.rollout.workers.pool import WorkerPool
-from vecpg.runs.folder import CHECKPOINT_FILE, require_unused, seed_folders
+from vecpg.runs.folder import require_unused
 from vecpg.system.distributed import local_rank
 from vecpg.system.files import read_archive
+from vecpg.system.gpus import checked_device, gpu_count
 from vecpg.system.machine import require_memory
+from vecpg.system.run_files import CHECKPOINT_FILE, seed_folders
 from vecpg.trainer.envs import TrainingEnvs
 
 _BYTES_PER_WEIGHT = 24  # the weight, its gradient, Adam's moments and copies
@@ -61,28 +65,30 @@ class Setup:
         in_loop: bool,
     ) -> None:
         """`in_loop`: whether the caller's code runs between reports."""
-        given, self.team = layered(env, options)
+        given, self.process_group = layered(env, options)
         if "num_seeds" in given:
             raise InputError("a Trainer trains one seed; pass num_seeds to vecpg.train")
         if extra_loss is not None and not callable(extra_loss):
             raise InputError("extra_loss must be a function of the policy and a batch")
         self._given = _with_given_envs(env, given) if is_batched(env) else given
         self.preset = preset_for(given)
-        gpus = min(self.team.gathered(gpu_count() // local_rank()[1]))  # for each rank
-        if gpus and self.team.size > 1 and given.get("device", "auto") == "auto":
+        gpus = min(self.process_group.all_gather(gpu_count() // local_rank()[1]))  # for each rank
+        if gpus and self.process_group.size > 1 and given.get("device", "auto") == "auto":
             checked_device("cuda")  # envs that are made on "cuda" then land on this rank's GPU
         has_modules = any(module is not None for module in modules.values())
         has_own_code = extra_loss or has_modules
-        self._traits = Traits(gpus, "your own code" if has_own_code else None)
+        self._traits = JobTraits(gpus, "your own code" if has_own_code else None)
         config = resolve(self._given, self._traits)
         checked_device(config.device)
         if config.run_dir and not config.resume:
-            self.team.led(partial(require_unused, Path(config.run_dir).expanduser()))
+            self.process_group.on_rank_zero(
+                partial(require_unused, Path(config.run_dir).expanduser())
+            )
         if not config.whole_episodes:
             require_room(config.num_steps, config.num_envs, 2)
         self._is_resumed = self._has_checkpoint(config)
-        self._first_seed = env_seed(config.seed, self.team.rank * config.num_envs)
-        self.streams = GlobalStreams(SEED_OFFSET_MAKING + self._first_seed - 1)
+        self._first_seed = env_seed(config.seed, self.process_group.rank * config.num_envs)
+        self.streams = RngStreams(SEED_OFFSET_MAKING + self._first_seed - 1)
         source = env if is_batched(env) else self._source(env, config)
         with ExitStack() as on_error, self.streams.in_effect():
             self.envs = TrainingEnvs(source, config, in_loop, has_modules)
@@ -98,12 +104,10 @@ class Setup:
         return getattr(getattr(source, "spec", None), "id", None) or type(base_of(source)).__name__
 
     def new_learner(self, extra_loss: Any) -> Learner:
-        own = self.config.in_effect() | {"num_steps": self.config.num_steps}
-        options = {name: own[name] for name in own.keys() & LEARNER_OPTIONS}
         if extra_loss:
-            streams = GlobalStreams(SEED_OFFSET_MAKING + self._first_seed - 2)
+            streams = RngStreams(SEED_OFFSET_MAKING + self._first_seed - 2)
             extra_loss = partial(_called_inside, streams, extra_loss)
-        return Learner(self.policy, extra_loss=extra_loss, team=self.team, **options)
+        return Learner.from_config(self.policy, self.config, extra_loss, self.process_group)
 
     def episode_seed(self, steps: int) -> int:
         """After `steps` steps, new episodes are not a replay of the first ones."""
@@ -111,32 +115,38 @@ class Setup:
 
     def new_collector(self, learner: Learner, steps: int) -> Collector:
         config, envs, seed = self.config, self.envs.current, self.episode_seed(steps)
-        own = {"allocate": envs.allocate} if hasattr(envs, "allocate") else {}
+        shape = config.num_steps, config.num_envs
+        buffer: RolloutBuffer
         if self._traits.env_device == (device := checked_device(config.device)):
-            own = {"device": device}
-        self.streams.seed(SEED_OFFSET_BETWEEN + env_seed(seed, self.team.rank * config.num_envs))
+            buffer = DeviceBuffer(self.policy, *shape, device)
+        else:
+            allocate = envs.allocate if isinstance(envs, WorkerPool) else np.zeros
+            buffer = RolloutBuffer.for_policy(self.policy, *shape, allocate=allocate)
+        self.streams.seed(
+            SEED_OFFSET_BETWEEN + env_seed(seed, self.process_group.rank * config.num_envs)
+        )
         with self.streams.in_effect():
             return Collector(
                 envs,
                 learner.actor,
-                RolloutBuffer.for_policy(self.policy, config.num_steps, config.num_envs, **own),
+                buffer,
                 seed=seed,
                 whole_episodes=config.whole_episodes,
-                rank=self.team.rank,
+                rank=self.process_group.rank,
                 longest_episode=self.time_limit,
             )
 
     def _source(self, env: Any, config: Config) -> EnvSource:
-        source = EnvSource.for_training(env, config, self.team.rank)
-        if self.team.rank:
-            source.branch_generators(self.team.rank * config.num_envs)
+        source = EnvSource.for_training(env, config, self.process_group.rank)
+        if self.process_group.rank:
+            source.branch_generators(self.process_group.rank * config.num_envs)
         return replace(source, is_for_new_run=not self._is_resumed)
 
-    def _peek(self) -> Start | None:
+    def _peek(self) -> ResetResult | None:
         """The first reset. Compiled envs have no masks, and need none."""
         if not hasattr(self.envs.current, "peek"):
             return None
-        start: Start = self.envs.current.peek(self._first_seed)
+        start: ResetResult = self.envs.current.peek(self._first_seed)
         if self.envs.are_in_auto_workers:
             self.envs.current.check_shared_state()
         if reason := self.envs.change_by_envs():
@@ -184,11 +194,11 @@ class Setup:
             gpus=self._traits.gpus
         )
         self._keep_unportable_policy_here()
-        self.notes: dict[str, Any] = {"masks": masks, "ranks": self.team.size}
+        self.notes: dict[str, Any] = {"masks": masks, "ranks": self.process_group.size}
         if self._given.get("device", "auto") == "auto":
             config = replace(self._resolved(self._traits), engine=self._given.get("engine", "auto"))
             # Rank 0 decides, as ranks on different devices could not sum their gradients.
-            choice = self.team.led(partial(best_device, config, self._traits))
+            choice = self.process_group.on_rank_zero(partial(best_device, config, self._traits))
             self._given["device"], self.notes["device"] = choice
         self.config = config = self._resolved(self._traits)
         if limit and config.whole_episodes:
@@ -197,11 +207,11 @@ class Setup:
         if config.num_minibatches > (samples := config.num_steps * config.num_envs):
             raise InputError(f"--num-minibatches must be at most the rollout's {samples:,} samples")
 
-    def _resolved(self, traits: Traits) -> Config:
+    def _resolved(self, traits: JobTraits) -> Config:
         return resolve(self._given | self.envs.choices, traits)
 
     def _keep_unportable_policy_here(self) -> None:
-        if not (self.policy.own_modules and isinstance(self.envs.current, WorkerPool)):
+        if not (self.policy.user_modules and isinstance(self.envs.current, WorkerPool)):
             return
         try:
             cloudpickle.dumps(deepcopy(self.policy))
@@ -219,10 +229,15 @@ class Setup:
             seeds = seed_folders(path := Path(config.init_from).expanduser())
             same = [own for own in seeds if own.name == f"seed-{config.seed}"]
             file = policy_file((same or seeds or [path])[0])
-            restore(policy, self.team.led(partial(read_archive, file)), file, is_same_task=False)
+            restore(
+                policy,
+                self.process_group.on_rank_zero(partial(read_archive, file)),
+                file,
+                is_same_task=False,
+            )
             self._keep_its_normalisation()
-        elif self.team.size > 1:
-            archive = self.team.led(partial(packed, policy))
+        elif self.process_group.size > 1:
+            archive = self.process_group.on_rank_zero(partial(to_archive, policy))
             restore(policy, archive, Path("rank 0's policy"), is_same_task=False)
 
     def _keep_its_normalisation(self) -> None:
@@ -238,20 +253,22 @@ class Setup:
 
     def _has_checkpoint(self, config: Config) -> bool:
         folder = Path(config.run_dir or "").expanduser()
-        return bool(config.resume and self.team.led((folder / CHECKPOINT_FILE).exists))
+        return bool(
+            config.resume and self.process_group.on_rank_zero((folder / CHECKPOINT_FILE).exists)
+        )
 
 
-def _called_inside(streams: GlobalStreams, function: Any, *arguments: Any) -> Any:
+def _called_inside(streams: RngStreams, function: Any, *arguments: Any) -> Any:
     with streams:
         return function(*arguments)
 
 
-def _guess_origin(policy: Policy, start: Start, num_envs: int) -> None:
+def _guess_origin(policy: Policy, start: ResetResult, num_envs: int) -> None:
     codec = policy.observation_codec
     rows = np.zeros((num_envs, codec.size), np.float32)
     try:
         codec.write(start.observations, rows, None)
-    except Misfit as misfit:
+    except BadEnvOutput as misfit:
         raise misfit.in_batch_from(0) from None
     policy.observation_normaliser.guess_origin(rows[:, : codec.features], codec.high_precision)
 
@@ -263,7 +280,7 @@ def _without_critics_group(space: Any) -> tuple[str, ...]:
     return tuple(key for key in keys if key not in ("critic", MASK_KEY)) if has_groups else ()
 
 
-def _time_limit(config: Config, description: Description) -> int | None:
+def _time_limit(config: Config, description: EnvDescription) -> int | None:
     limit = description.time_limit or config.max_episode_steps
     if config.max_episode_steps not in (None, limit):
         raise InputError(

@@ -4,9 +4,9 @@ import signal
 import threading
 from typing import Any, NoReturn, Self
 
-from vecpg.errors import Terminated, stop
+from vecpg.errors import Terminated, raise_terminated
 
-_DEFAULTS = signal.SIG_DFL, signal.default_int_handler, stop
+_DEFAULTS = signal.SIG_DFL, signal.default_int_handler, raise_terminated
 
 
 class Interrupts:

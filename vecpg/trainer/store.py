@@ -8,14 +8,8 @@ from vecpg.config.options import Config
 from vecpg.config.toml_file import read_options, storable
 from vecpg.errors import InputError, require_extra
 from vecpg.policy.policy import Policy
-from vecpg.policy.storage import packed
-from vecpg.runs.folder import (
-    BEST_POLICY_FILE,
-    CHECKPOINT_FILE,
-    POLICY_FILE,
-    RunFolder,
-    read_summary,
-)
+from vecpg.policy.storage import to_archive
+from vecpg.runs.folder import RunFolder, read_summary
 from vecpg.system.files import (
     Archive,
     are_counts,
@@ -26,6 +20,7 @@ from vecpg.system.files import (
     write_archive,
     writing,
 )
+from vecpg.system.run_files import BEST_POLICY_FILE, CHECKPOINT_FILE, POLICY_FILE
 from vecpg.trainer.report import Report
 
 _OF_THE_EVALUATION = "eval_env_id", "eval_env_kwargs", "eval_max_episode_steps", "eval_seed"
@@ -40,9 +35,9 @@ class Store:
         self._name, self.config = name, config
         self.folder = RunFolder(name, config)
         # Returns from before and after a change of these cannot be compared.
-        self.yardstick = repr([getattr(config, name) for name in _OF_THE_EVALUATION])
+        self.eval_settings = repr([getattr(config, name) for name in _OF_THE_EVALUATION])
         if config.eval_wrappers is not None:
-            self.yardstick += repr(storable({"eval_wrappers": config.eval_wrappers}))
+            self.eval_settings += repr(storable({"eval_wrappers": config.eval_wrappers}))
         self._log_size = self._saved_steps = self._logged_steps = self._policy_steps = 0
         self.earlier_summary: dict[str, Any] = {}
         self._board: Any = None
@@ -60,7 +55,7 @@ class Store:
         with damage_in(best):
             if (
                 best.exists()
-                and (own := read_archive(best).description)["yardstick"] == self.yardstick
+                and (own := read_archive(best).description)["yardstick"] == self.eval_settings
             ):
                 self.best_return = own["eval_return"]
                 require(are_numbers(self.best_return), "its return")
@@ -102,9 +97,9 @@ class Store:
             self._log_to_board(metrics, report.steps)
         self._logged_steps, reached = report.steps, report.evaluation
         if reached is not None and (self.best_return is None or reached >= self.best_return):
-            self.best_return, best = float(reached), packed(policy)
+            self.best_return, best = float(reached), to_archive(policy)
             best.description.update(
-                eval_return=self.best_return, steps=report.steps, yardstick=self.yardstick
+                eval_return=self.best_return, steps=report.steps, yardstick=self.eval_settings
             )
             write_archive(self.folder.path / BEST_POLICY_FILE, best)
 
@@ -112,7 +107,7 @@ class Store:
         self.folder.sync_log()
         if self._board:
             self._board.flush()
-        policy, own, steps = packed(learner.policy), learner.state(), state["counts"][0]
+        policy, own, steps = to_archive(learner.policy), learner.state(), state["counts"][0]
         parts = {"learner": own.description, "run": state, "env": env.description}
         extra = parts | {"log_size": self.folder.log_size}
         checkpoint = Archive(policy.description | extra, policy.arrays | own.arrays | env.arrays)

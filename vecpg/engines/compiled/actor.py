@@ -19,7 +19,7 @@ from vecpg.engines.compiled.network import (
     spare_of,
     with_own_scratch,
 )
-from vecpg.engines.interface import Stage
+from vecpg.engines.interface import RolloutSlice
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.observations import ObservationCodec, Origin
 from vecpg.formulas import where
@@ -35,18 +35,22 @@ class CompiledActor:
         self,
         sizes: list[int],
         activation: str,
-        layout: ObservationCodec,
+        observation_codec: ObservationCodec,
         codec: ActionCodec,
         normaliser: Floats2D,
         origin: Origin,
     ) -> None:
         self._arguments, self.origin = (
-            (sizes, activation, layout, codec, normaliser, origin),
+            (sizes, activation, observation_codec, codec, normaliser, origin),
             origin,
         )
-        mask = layout.mask.start if layout.mask_size else -1
+        mask = observation_codec.mask.start if observation_codec.mask_size else -1
         self.network = build_network(sizes, activation, normaliser, 0, codec.groups, mask)
-        self.layout, self.codec, self.units = layout, codec, codec.units
+        self.observation_codec, self.action_codec, self.units = (
+            observation_codec,
+            codec,
+            codec.units,
+        )
         self.on_refresh: Callable[[], None] = lambda: None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,8 +59,8 @@ class CompiledActor:
     def refresh(self) -> None:
         self.on_refresh()
 
-    def bind(self, stage: Stage) -> Callable[[int], bool]:
-        return partial(unchecked(_act_once), with_own_scratch(self.network), self.units, stage)
+    def bind(self, rollout: RolloutSlice) -> Callable[[int], bool]:
+        return partial(unchecked(_act_once), with_own_scratch(self.network), self.units, rollout)
 
     def arrays(self) -> list[Floats]:
         return [self.network.weights, self.network.normaliser]
@@ -67,13 +71,13 @@ class CompiledActor:
 
 
 @inlined
-def _sample_categorical(logits: Pointer, count: int, action: Pointer, chances: Pointer) -> Vector:
+def _sample_categorical(logits: Pointer, count: int, action: Pointer, probs: Pointer) -> Vector:
     """The last possible option that starts at or below the noise: rounding picks no other."""
-    softmax(logits, count, chances)
+    softmax(logits, count, probs)
     left, choice = get(action, 0), zeros(LANES)
     for i in range(count):
-        choice = where((get(chances, i) > 0.0) > (left < 0.0), i, choice)
-        left = left - get(chances, i)
+        choice = where((get(probs, i) > 0.0) > (left < 0.0), i, choice)
+        left = left - get(probs, i)
     put(choice, action, 0)
     return chosen_log_prob(logits, count, choice)
 
@@ -87,35 +91,35 @@ def _sample_gaussian(means: Pointer, count: int, log_std: Pointer, actions: Poin
 
 
 @helper
-def act(network: Network, units: Doubles2D, stage: Stage, step: int) -> bool:
+def act(network: Network, units: Doubles2D, rollout: RolloutSlice, step: int) -> bool:
     """Replace one step's noise with samples; return whether all of them are finite."""
     outputs, count = outputs_of(network)
     log_std, log_probs = log_std_of(network, network.weights), spare_of(network)
     actions = at(log_probs, BLOCK)
-    _, envs, features = stage.observations.shape
+    _, envs, features = rollout.observations.shape
     size, finite = units.shape[1], True
-    chances = at(actions, size * BLOCK)
-    for first in range(stage.start, stage.stop, BLOCK):
-        rows, cell = min(BLOCK, stage.stop - first), step * envs + first
-        stored = at(stage.actions, cell * size)
+    probs = at(actions, size * BLOCK)
+    for first in range(rollout.start, rollout.stop, BLOCK):
+        rows, cell = min(BLOCK, rollout.stop - first), step * envs + first
+        stored = at(rollout.actions, cell * size)
         for row in range(rows):
-            set_input(network, row, at(stage.observations, (cell + row) * features))
+            set_input(network, row, at(rollout.observations, (cell + row) * features))
             for i in range(size):
                 actions[i * BLOCK + row] = stored[row * size + i]
         forward(network, rows)
         for row in range(rows if network.mask >= 0 else 0):
-            apply_mask(network, row, at(stage.observations, (cell + row) * features))
+            apply_mask(network, row, at(rollout.observations, (cell + row) * features))
         for row in range(0, rows, LANES):
             own, action, left = at(outputs, row), at(actions, row), count
             log_prob = zeros(LANES)
             for options in network.groups:
-                log_prob = log_prob + _sample_categorical(own, options, action, chances)
+                log_prob = log_prob + _sample_categorical(own, options, action, probs)
                 own, action, left = at(own, options * BLOCK), at(action, BLOCK), left - options
             put(log_prob + _sample_gaussian(own, left, log_std, action), at(log_probs, row), 0)
         for row in range(rows):
-            at(stage.log_probs, cell)[row] = log_probs[row]
+            at(rollout.log_probs, cell)[row] = log_probs[row]
             finite &= math.isfinite(log_probs[row])
-            env_action = at(stage.env_actions, (first - stage.start + row) * size)
+            env_action = at(rollout.env_actions, (first - rollout.start + row) * size)
             for i in range(size):
                 stored[row * size + i] = action = actions[i * BLOCK + row]
                 env_action[i] = _in_env_units(
@@ -125,5 +129,5 @@ def act(network: Network, units: Doubles2D, stage: Stage, step: int) -> bool:
 
 
 @kernel
-def _act_once(network: Network, units: Doubles2D, stage: Stage, step: int) -> bool:
-    return act(network, units, stage, step)
+def _act_once(network: Network, units: Doubles2D, rollout: RolloutSlice, step: int) -> bool:
+    return act(network, units, rollout, step)

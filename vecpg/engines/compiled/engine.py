@@ -19,13 +19,13 @@ from vecpg.engines.compiled.network import (
     parameter_views,
     with_own_scratch,
 )
-from vecpg.engines.interface import TOTALS, Batch, Moments, Objective, Plan
-from vecpg.kernels.jit import Doubles, Floats, Floats2D, Rows, unchecked, zeros_apart
+from vecpg.engines.interface import TOTALS, AdamState, Batch, MinibatchPlan, Objective
+from vecpg.kernels.jit import Doubles, Floats, Floats2D, RowIndices, unchecked, unshared_zeros
 from vecpg.kernels.threads import Job, run_together
 from vecpg.policy.networks import MLP
 from vecpg.policy.policy import Policy
-from vecpg.system.distributed import ALONE, Team
-from vecpg.system.splitting import shares, threads_for
+from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup
+from vecpg.system.splitting import split_evenly, threads_for
 
 _train, _apply = unchecked(training.train), unchecked(training.apply)
 _estimate = unchecked(training.estimate)
@@ -33,23 +33,34 @@ _ALREADY_HOLDING = nullcontext()
 
 
 class CompiledEngine:
-    """Its methods expect to run inside `holding`, or they leave the weights in its own layout."""
+    """Outside `holding_weights`, its methods leave the weights in its own memory layout."""
 
     shares_weights = False
 
-    def __init__(self, policy: Policy, cores: int, team: Team = ALONE) -> None:
-        actor, critic, layout = policy.actor, policy.critic, policy.observation_codec
+    def __init__(
+        self, policy: Policy, cores: int, process_group: ProcessGroup = SINGLE_PROCESS
+    ) -> None:
+        actor, critic, observation_codec = policy.actor, policy.critic, policy.observation_codec
         assert isinstance(actor, MLP) and isinstance(critic, MLP)
-        normaliser, activation = policy.observation_normaliser.numbers.numpy(), policy.activation
-        codecs = layout, policy.action_codec
+        normaliser, activation = (
+            policy.observation_normaliser.mean_scale_limit.numpy(),
+            policy.activation,
+        )
+        codecs = observation_codec, policy.action_codec
         self.actor = CompiledActor(actor.sizes, activation, *codecs, normaliser, policy.origin)
-        estimator = build_network(critic.sizes, activation, normaliser, layout.critic.start)
+        estimator = build_network(
+            critic.sizes, activation, normaliser, observation_codec.critic.start
+        )
         self._actor = _Trainee(actor, self.actor.network, (cores + 1) // 2)
         self._critic = _Trainee(critic, estimator, max(cores // 2, 1))
-        self._cores, self._team, self.actor.on_refresh = cores, team, self._refresh
+        self._cores, self._process_group, self.actor.on_refresh = (
+            cores,
+            process_group,
+            self._refresh,
+        )
         self._is_holding = False
 
-    def holding(self) -> AbstractContextManager[None]:
+    def holding_weights(self) -> AbstractContextManager[None]:
         return _ALREADY_HOLDING if self._is_holding else self._hold()
 
     @contextmanager
@@ -69,11 +80,13 @@ class CompiledEngine:
         if not self._is_holding:
             self._actor.make_contiguous()
 
-    def values(self, observations: Floats2D, rows: Rows, result: Floats) -> None:
+    def values(self, observations: Floats2D, rows: RowIndices, result: Floats) -> None:
         critic = self._critic
         critic.adopt()
         threads = threads_for(len(rows) * critic.size, self._cores)
-        parts = [rows[share] for share in shares(len(rows), threads)] if threads > 1 else [rows]
+        parts = (
+            [rows[share] for share in split_evenly(len(rows), threads)] if threads > 1 else [rows]
+        )
         run_together(
             [
                 partial(_estimate, critic.part(index)[0], observations, part, result)
@@ -81,26 +94,28 @@ class CompiledEngine:
             ]
         )
 
-    def train(self, batch: Batch, objective: Objective, actor: Plan, critic: Plan) -> Doubles:
+    def train(
+        self, batch: Batch, objective: Objective, actor: MinibatchPlan, critic: MinibatchPlan
+    ) -> Doubles:
         work = [(self._actor, actor), (self._critic, critic)]
         for trainee, _ in work:
             trainee.adopt()
             trainee.part(0)[1].totals.fill(0)
-        if self._team.size > 1:
+        if self._process_group.size > 1:
             self._train_with_team(batch, objective, work)
         else:
             jobs = [trainee.job(batch, objective, plan) for trainee, plan in work]
             self._run(jobs, len(critic.rows))
         return self._actor.part(0)[1].totals + self._critic.part(0)[1].totals
 
-    def moments(self) -> dict[Any, Moments]:
+    def moments(self) -> dict[Any, AdamState]:
         return {
-            parameter: Moments(mean.copy(), square.copy(), steps[0])
+            parameter: AdamState(mean.copy(), square.copy(), steps[0])
             for trainee in (self._actor, self._critic)
             for parameter, mean, square, steps in trainee.moment_views()
         }
 
-    def restore(self, moments: dict[Any, Moments]) -> None:
+    def restore(self, moments: dict[Any, AdamState]) -> None:
         for trainee in (self._actor, self._critic):
             for parameter, *views in trainee.moment_views():
                 for view, stored in zip(views, moments.get(parameter, (0, 0, 0)), strict=True):
@@ -118,7 +133,7 @@ class CompiledEngine:
                 job()
 
     def _train_with_team(
-        self, batch: Batch, objective: Objective, work: list[tuple["_Trainee", Plan]]
+        self, batch: Batch, objective: Objective, work: list[tuple["_Trainee", MinibatchPlan]]
     ) -> None:
         """One message a step carries both networks' sums, each with its number of samples."""
         for step in range(max(len(plan.bounds) - 1 for _, plan in work)):
@@ -128,7 +143,7 @@ class CompiledEngine:
             counts = [int(plan.bounds[1] - plan.bounds[0]) for _, plan in due]
             self._run([partial(own.sum, batch, objective, plan) for own, plan in due], counts[-1])
             message = np.concatenate([*(own.gradient for own, _ in due), counts], dtype=np.float32)
-            self._team.sum(message)
+            self._process_group.all_reduce(message)
             start = 0
             for (own, plan), count in zip(due, message[-len(due) :].tolist(), strict=True):
                 own.gradient[:], start = message[start : start + own.size], start + own.size
@@ -143,7 +158,7 @@ class _Trainee:
         self._network, self._sizes, self._cores = network, module.sizes, cores
         self._parameters = list(module.parameters())
         moments = aligned_zeros(self.size), aligned_zeros(self.size)
-        self._adam = training.Adam(*moments, zeros_apart(1, np.int64), aligned_zeros(0))
+        self._adam = training.Adam(*moments, unshared_zeros(1, np.int64), aligned_zeros(0))
         self.is_held = False  # while the engine knows that no one else touches the parameters
         self._are_trained = [True] * len(self._parameters)
         self._parts: list[tuple[Network, training.Workspace]] = []
@@ -204,16 +219,16 @@ class _Trainee:
     def part(self, index: int) -> tuple[Network, training.Workspace]:
         while len(self._parts) <= index:
             arrays = aligned_zeros(self.size), aligned_zeros(flipped_size(self._network))
-            space = training.Workspace(*arrays, zeros_apart(TOTALS, np.float64))
+            space = training.Workspace(*arrays, unshared_zeros(TOTALS, np.float64))
             self._parts.append((with_own_scratch(self._network), space))
         return self._parts[index]
 
-    def job(self, batch: Batch, objective: Objective, plan: Plan) -> Job:
+    def job(self, batch: Batch, objective: Objective, plan: MinibatchPlan) -> Job:
         if self._threads(plan) == 1:
             return partial(_train, *self.part(0), self._adam, batch, objective, plan, 0, 0)
         return partial(self._train_in_parts, batch, objective, plan)
 
-    def sum(self, batch: Batch, objective: Objective, one_step: Plan) -> None:
+    def sum(self, batch: Batch, objective: Objective, one_step: MinibatchPlan) -> None:
         """Leave the sum of the samples' gradients in `gradient`."""
         count = self._threads(one_step)
         run_together(
@@ -227,21 +242,21 @@ class _Trainee:
             self._parts[0][1].totals[:] += space.totals
             space.totals.fill(0)
 
-    def step(self, samples: float, plan: Plan, objective: Objective) -> None:
+    def step(self, samples: float, plan: MinibatchPlan, objective: Objective) -> None:
         self.gradient /= max(samples, 1)
         rate, max_norm = plan.learning_rate, objective.max_grad_norm
         _apply(self._network.weights, self.gradient, self._adam, rate, max_norm)
 
-    def _threads(self, plan: Plan) -> int:
+    def _threads(self, plan: MinibatchPlan) -> int:
         # Parts meet at every step, and each adds a pass over the weights.
         minibatch = int(plan.bounds[1] - plan.bounds[0])
         return threads_for((minibatch - BLOCK) * self.size, self._cores)
 
-    def _train_in_parts(self, batch: Batch, objective: Objective, plan: Plan) -> None:
+    def _train_in_parts(self, batch: Batch, objective: Objective, plan: MinibatchPlan) -> None:
         for step, samples in enumerate(np.diff(plan.bounds).tolist()):
             self.sum(batch, objective, _one_step(plan, step))
             self.step(samples, plan, objective)
 
 
-def _one_step(plan: Plan, step: int) -> Plan:
+def _one_step(plan: MinibatchPlan, step: int) -> MinibatchPlan:
     return plan._replace(bounds=plan.bounds[step : step + 2])

@@ -195,9 +195,9 @@ def backward(network: Network, flipped: Floats, gradient: Floats, rows: int) -> 
     """
     head, finish = len(network.levels) - 1, network.activation + SLOPE
     outputs, count = outputs_of(network)
-    slopes = Matrix(outputs, 1, BLOCK)
+    grads = Matrix(outputs, 1, BLOCK)
     inputs, width = activations(network, head - 1), network.levels[head - 1, _WIDTH]
-    matmul(transposed(slopes), inputs, _layer(network, gradient, head), (count, rows, width), ADD)
+    matmul(transposed(grads), inputs, _layer(network, gradient, head), (count, rows, width), ADD)
     bias = _head_bias(network, gradient)
     for output in range(count):
         sums = zeros(LANES)
@@ -205,16 +205,16 @@ def backward(network: Network, flipped: Floats, gradient: Floats, rows: int) -> 
             sums = sums + load(sums, outputs, output * BLOCK + row)
         bias[output] += total(sums)
     if head > 1:
-        matmul(slopes, _layer(network, network.weights, head), inputs, (rows, count, width), finish)
+        matmul(grads, _layer(network, network.weights, head), inputs, (rows, count, width), finish)
 
     for level in range(head - 1, 0, -1):
-        slopes, inputs = activations(network, level), activations(network, level - 1)
+        grads, inputs = activations(network, level), activations(network, level - 1)
         depth, width = network.levels[level, _DEPTH], network.levels[level, _WIDTH]
         layer = _layer(network, gradient, level)
-        matmul(transposed(inputs), slopes, layer, (depth, rows, width), ADD)
-        _add_rows(slopes, rows, width, at(layer.data, depth * layer.row_stride))
+        matmul(transposed(inputs), grads, layer, (depth, rows, width), ADD)
+        _add_rows(grads, rows, width, at(layer.data, depth * layer.row_stride))
         if level > 1:
-            matmul(slopes, _flipped(network, flipped, level), inputs, (rows, width, depth), finish)
+            matmul(grads, _flipped(network, flipped, level), inputs, (rows, width, depth), finish)
 
 
 @inlined

@@ -26,11 +26,11 @@ from vecpg.engines.interface import (
     POLICY_LOSS,
     VALUE_LOSS,
     Batch,
+    MinibatchPlan,
     Objective,
-    Plan,
 )
 from vecpg.formulas import where
-from vecpg.kernels.jit import Doubles, Floats, Floats2D, Ints, Rows, helper, inlined, kernel
+from vecpg.kernels.jit import Doubles, Floats, Floats2D, Ints, RowIndices, helper, inlined, kernel
 from vecpg.kernels.simd import (
     LANES,
     Pointer,
@@ -67,7 +67,7 @@ class Adam(NamedTuple):
 
 
 @helper
-def _forward_rows(network: Network, observations: Floats2D, rows: Rows) -> None:
+def _forward_rows(network: Network, observations: Floats2D, rows: RowIndices) -> None:
     for i in range(len(rows)):
         set_input(network, i, at(observations, rows[i] * observations.shape[1]))
     forward(network, len(rows))
@@ -75,7 +75,12 @@ def _forward_rows(network: Network, observations: Floats2D, rows: Rows) -> None:
 
 @helper
 def _actor_slopes(
-    network: Network, space: Workspace, batch: Batch, objective: Objective, rows: Rows, share: float
+    network: Network,
+    space: Workspace,
+    batch: Batch,
+    objective: Objective,
+    rows: RowIndices,
+    share: float,
 ) -> None:
     """Replace each output with the slope of `share` times the loss."""
     outputs, count = outputs_of(network)
@@ -93,11 +98,11 @@ def _actor_slopes(
     log_std, ent_coef = log_std_of(network, network.weights), objective.ent_coef
     for start in range(0, len(rows), LANES):
         own, samples = at(outputs, start), at(spare, start)
-        actions, chances = at(samples, 2 * BLOCK), at(samples, (2 + size) * BLOCK)
+        actions, probs = at(samples, 2 * BLOCK), at(samples, (2 + size) * BLOCK)
         live, log_prob, line = lane_numbers() < len(rows) - start, zeros(LANES), 0
         for choice, options in enumerate(network.groups):
             logits = at(own, line * BLOCK)
-            softmax(logits, options, at(chances, line * BLOCK))
+            softmax(logits, options, at(probs, line * BLOCK))
             log_prob = log_prob + chosen_log_prob(logits, options, get(actions, choice))
             line += options
         means, gaussians = at(own, line * BLOCK), count - line
@@ -109,18 +114,18 @@ def _actor_slopes(
         for choice, options in enumerate(network.groups):
             entropy = zeros(LANES)
             for i in range(line, line + options):
-                entropy = entropy - get(chances, i) * get(own, i)
+                entropy = entropy - get(probs, i) * get(own, i)
             for i in range(line, line + options):
-                pull = get(chances, i) * (weight + ent_coef * (get(own, i) + entropy))
-                slope = pull - where(abs(get(actions, choice) - (i - line)) < 0.5, weight, 0.0)
-                put(where(live, share * slope, 0.0), own, i)
+                pull = get(probs, i) * (weight + ent_coef * (get(own, i) + entropy))
+                grad = pull - where(abs(get(actions, choice) - (i - line)) < 0.5, weight, 0.0)
+                put(where(live, share * grad, 0.0), own, i)
             entropies, line = entropies + entropy, line + options
         for i in range(gaussians):
             deviation, entropies = get(means, i), entropies + _gaussian_entropy(log_std[i])
             spread = where(live, weight * (deviation * deviation - 1.0) + ent_coef, 0.0)
             log_std_of(network, space.gradient)[i] -= share * total(spread)
-            slope = -weight * deviation * exp(zeros(LANES) - log_std[i])
-            put(where(live, share * slope, 0.0), means, i)
+            grad = -weight * deviation * exp(zeros(LANES) - log_std[i])
+            put(where(live, share * grad, 0.0), means, i)
         space.totals[ENTROPY] += total(where(live, entropies, 0.0))
 
 
@@ -139,7 +144,7 @@ def _weigh(
 
 @helper
 def _critic_slopes(
-    network: Network, space: Workspace, batch: Batch, rows: Rows, share: float
+    network: Network, space: Workspace, batch: Batch, rows: RowIndices, share: float
 ) -> None:
     values, targets = outputs_of(network)[0], spare_of(network)
     for position in range(len(rows)):
@@ -153,7 +158,12 @@ def _critic_slopes(
 
 @helper
 def _gradient(
-    network: Network, space: Workspace, batch: Batch, objective: Objective, rows: Rows, share: float
+    network: Network,
+    space: Workspace,
+    batch: Batch,
+    objective: Objective,
+    rows: RowIndices,
+    share: float,
 ) -> None:
     for i in range(len(space.gradient)):
         space.gradient[i] = 0
@@ -176,8 +186,8 @@ def apply(weights: Floats, gradient: Floats, adam: Adam, rate: float, max_norm: 
         adam.mean[i] *= adam.trained[i]
     squares = zero = zeros(LANES)
     for i in range(0, len(weights), LANES):
-        slope = load(zero, at(gradient, 0), i)
-        squares = squares + slope * slope
+        grad = load(zero, at(gradient, 0), i)
+        squares = squares + grad * grad
     shrink = min(max_norm / (math.sqrt(total(squares)) + 1e-6), 1.0)
 
     adam.steps[0] += 1
@@ -185,9 +195,9 @@ def apply(weights: Floats, gradient: Floats, adam: Adam, rate: float, max_norm: 
     step = rate / (1 - first ** float(adam.steps[0]))
     unbias = 1 / math.sqrt(1 - second ** float(adam.steps[0]))
     for i in range(0, len(weights), LANES):
-        slope = shrink * load(zero, at(gradient, 0), i)
-        mean = first * load(zero, at(adam.mean, 0), i) + (1 - first) * slope
-        square = second * load(zero, at(adam.square, 0), i) + (1 - second) * (slope * slope)
+        grad = shrink * load(zero, at(gradient, 0), i)
+        mean = first * load(zero, at(adam.mean, 0), i) + (1 - first) * grad
+        square = second * load(zero, at(adam.square, 0), i) + (1 - second) * (grad * grad)
         change = step * mean / (math.sqrt(square) * unbias + ADAM_EPSILON)
         store(load(zero, at(weights, 0), i) - change, at(weights, 0), i)
         store(where(abs(mean) < _NEGLIGIBLE, 0.0, mean), at(adam.mean, 0), i)
@@ -201,7 +211,7 @@ def train(
     adam: Adam,
     batch: Batch,
     objective: Objective,
-    plan: Plan,
+    plan: MinibatchPlan,
     part: int,
     parts: int,
 ) -> None:
@@ -217,7 +227,7 @@ def train(
 
 
 @kernel
-def estimate(network: Network, observations: Floats2D, rows: Rows, result: Floats) -> None:
+def estimate(network: Network, observations: Floats2D, rows: RowIndices, result: Floats) -> None:
     values = outputs_of(network)[0]
     for start in range(0, len(rows), BLOCK):
         block = rows[start : start + BLOCK]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from vecpg import formulas
-from vecpg.engines.interface import Stage
-from vecpg.engines.torch.cuda_graphs import Replayed
+from vecpg.engines.interface import RolloutSlice
+from vecpg.engines.torch.cuda_graphs import GraphedFunction
 from vecpg.engines.torch.placement import Placement
 from vecpg.policy.networks import torch_threads
 from vecpg.policy.policy import Policy
@@ -23,7 +23,10 @@ class TorchActor:
     def __init__(self, placement: Placement, cores: int, graphs: bool) -> None:
         self._placement, self._policy = placement, placement.policy
         self._cores, self._graphs, self.device = cores, graphs, placement.device
-        self.codec, self.layout = self._policy.action_codec, self._policy.observation_codec
+        self.action_codec, self.observation_codec = (
+            self._policy.action_codec,
+            self._policy.observation_codec,
+        )
         self.origin = self._policy.origin
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -36,7 +39,7 @@ class TorchActor:
     def drawing(self) -> Draw:
         """`Model.draw` for batches of rows and noise that all have one size."""
         placement = self._placement
-        recorded: dict[int, Replayed] = {}
+        recorded: dict[int, GraphedFunction] = {}
 
         def draw(rows: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
             return self._policy.draw(self._policy.inputs(rows, placement.rows_of_numbers), noise)
@@ -44,35 +47,38 @@ class TorchActor:
         def replay(rows: Tensor, noise: Tensor) -> Any:
             if placement.version not in recorded:
                 recorded.clear()
-                recorded[placement.version] = Replayed(draw, self.device)
+                recorded[placement.version] = GraphedFunction(draw, self.device)
             return recorded[placement.version](rows, noise)
 
         return replay if self._graphs else draw
 
     def threads(self, rows: int) -> int:
-        return threads_for(rows * self._policy.work_per_row // 2, self._cores)
+        return threads_for(rows * self._policy.multiply_adds_per_row // 2, self._cores)
 
-    def bind(self, stage: Stage) -> Callable[[int], bool]:
-        envs, columns = slice(stage.start, stage.stop), self.layout.state
-        draw, threads = self.drawing(), self.threads(len(stage.env_actions))
+    def bind(self, rollout: RolloutSlice) -> Callable[[int], bool]:
+        envs, columns = slice(rollout.start, rollout.stop), self.observation_codec.state
+        draw, threads = self.drawing(), self.threads(len(rollout.env_actions))
         # What a graph sets up under inference mode, the learner's graphs could not use.
         without_gradients = torch.no_grad if self._graphs else torch.inference_mode
 
         def act(step: int) -> bool:
-            arrays = stage.observations[step, envs], stage.actions[step, envs]
+            arrays = rollout.observations[step, envs], rollout.actions[step, envs]
             with without_gradients(), torch_threads(threads):
                 *drawn, state = draw(*(torch.from_numpy(own).to(self.device) for own in arrays))
                 actions, log_probs = (tensor.cpu().numpy() for tensor in drawn)
                 if state is not None:
-                    stage.observations[step + 1, envs, columns] = state.cpu().numpy()
-            stage.actions[step, envs], stage.log_probs[step, envs] = actions, log_probs
-            stage.env_actions[...] = formulas.in_env_units(actions, *self.codec.units)
+                    rollout.observations[step + 1, envs, columns] = state.cpu().numpy()
+            rollout.actions[step, envs], rollout.log_probs[step, envs] = actions, log_probs
+            rollout.env_actions[...] = formulas.in_env_units(actions, *self.action_codec.units)
             return bool(np.isfinite(log_probs).all())
 
         return act
 
     def arrays(self) -> list[Any]:
-        tensors = [*self._policy.acting_tensors(), self._policy.observation_normaliser.numbers]
+        tensors = [
+            *self._policy.acting_tensors(),
+            self._policy.observation_normaliser.mean_scale_limit,
+        ]
         return [own.numpy(force=True) for own in tensors if own.dtype == torch.float32]
 
     def load(self, arrays: list[Any]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 _EAGER_CALLS = 3  # so that whatever is made on first use exists before the recording
 
 
-class Replayed:
+class GraphedFunction:
     """Stands in for `function`, whose arguments are tensors of fixed shapes.
 
     The function must not read from the device, and every other tensor that it uses must stay at

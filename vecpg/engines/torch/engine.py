@@ -20,19 +20,19 @@ from vecpg.engines.interface import (
     EXTRA_LOSS,
     TOTALS,
     VALUE_LOSS,
+    AdamState,
     Batch,
-    Moments,
+    MinibatchPlan,
     Objective,
-    Plan,
 )
 from vecpg.engines.torch.actor import TorchActor
-from vecpg.engines.torch.cuda_graphs import Replayed
+from vecpg.engines.torch.cuda_graphs import GraphedFunction
 from vecpg.engines.torch.optimiser import ACTOR, CRITIC, SHARED, Optimiser
 from vecpg.engines.torch.placement import Placement, on_device
 from vecpg.errors import InputError
 from vecpg.policy.networks import torch_threads
 from vecpg.policy.policy import Policy
-from vecpg.system.distributed import ALONE, Team
+from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup
 from vecpg.system.splitting import threads_for
 
 # Numbers of the input and the first layers that are held at once. A larger minibatch is summed in
@@ -67,9 +67,9 @@ class TorchEngine:
         *,
         graphs: bool = False,
         extra_loss: ExtraLoss | None = None,
-        team: Team = ALONE,
+        process_group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        self._policy, self._cores, self._team = policy, cores, team
+        self._policy, self._cores, self._process_group = policy, cores, process_group
         self._graphs, self._extra_loss = graphs, extra_loss
         self.device = torch.device(device)
         self.placement = Placement(policy, self.device)
@@ -80,7 +80,7 @@ class TorchEngine:
         self._totals = torch.zeros(TOTALS, dtype=torch.float64, device=self.device)
         self._batch: Any = None
         self._has_checked_loss = False
-        self._recorded: dict[Any, Replayed] = {}
+        self._recorded: dict[Any, GraphedFunction] = {}
         self._recorded_for: Any = None
         numbers = _CHUNK_NUMBERS * (1 if self.device.type == "cpu" else 256)
         width = policy.observation_codec.size + sum(policy.hidden_sizes)
@@ -93,7 +93,7 @@ class TorchEngine:
         self._follow_parameters()
         return self._optimiser.has_shared_weights
 
-    def holding(self) -> AbstractContextManager[None]:
+    def holding_weights(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def values(self, observations: Any, rows: Any, result: Any) -> None:
@@ -107,10 +107,12 @@ class TorchEngine:
                 chunk = chunk if rows is None else rows[chunk]
                 seen = on_device(observations[chunk], self.device)
                 inputs = self._policy.inputs(seen, self.placement.rows_of_numbers)
-                values = self._policy.assess(inputs, None).values
+                values = self._policy.evaluate_actions(inputs, None).values
                 result[chunk] = values if rows is None else values.numpy(force=True)
 
-    def train(self, batch: Batch, objective: Objective, actor: Plan, critic: Plan) -> Any:
+    def train(
+        self, batch: Batch, objective: Objective, actor: MinibatchPlan, critic: MinibatchPlan
+    ) -> Any:
         is_on_host = isinstance(batch.observations, np.ndarray)
         if is_on_host:
             self.placement.enter()
@@ -126,11 +128,11 @@ class TorchEngine:
                 self._follow(plan, groups, objective)
         return self._totals.numpy(force=True).copy() if is_on_host else self._totals.clone()
 
-    def moments(self) -> dict[nn.Parameter, Moments]:
+    def moments(self) -> dict[nn.Parameter, AdamState]:
         self._follow_parameters()
         return self._optimiser.moments()
 
-    def restore(self, moments: dict[nn.Parameter, Moments]) -> None:
+    def restore(self, moments: dict[nn.Parameter, AdamState]) -> None:
         self.placement.enter()
         self._optimiser.restore(moments)
         self._recorded_for = None
@@ -163,19 +165,19 @@ class TorchEngine:
             if held.data_ptr() != own.data_ptr():
                 held.copy_(own)
 
-    def _follow(self, plan: Plan, groups: tuple[int, ...], objective: Objective) -> None:
+    def _follow(self, plan: MinibatchPlan, groups: tuple[int, ...], objective: Objective) -> None:
         order = on_device(plan.rows, self.device)
         differentiate = partial(self._differentiate, groups, objective, plan.span, plan.stride)
         step = partial(self._optimiser.step, groups, objective.max_grad_norm)
         for start, stop in pairwise(plan.bounds.tolist()):
             with torch_threads(self._threads(3 * (stop - start) * plan.span)):
                 self._call((groups, stop - start), differentiate, order[start:stop])
-                self._team.sum(self._optimiser.gradient)
+                self._process_group.all_reduce(self._optimiser.gradient)
                 self._call(groups, step)
 
     def _call(self, key: Any, function: Callable[..., None], *arguments: Tensor) -> None:
         if self._graphs:
-            function = self._recorded.setdefault(key, Replayed(function, self.device))
+            function = self._recorded.setdefault(key, GraphedFunction(function, self.device))
         function(*arguments)
 
     def _differentiate(
@@ -202,7 +204,7 @@ class TorchEngine:
         seen = batch.observations.index_select(0, rows)
         inputs = policy.inputs(seen, self.placement.rows_of_numbers)
         actions = batch.actions[rows] if ACTOR in groups else None
-        log_probs, entropies, values, features = policy.assess(
+        log_probs, entropies, values, features = policy.evaluate_actions(
             inputs, actions, span, CRITIC in groups
         )
         loss: Any = 0.0
@@ -239,7 +241,7 @@ class TorchEngine:
         return loss
 
     def _threads(self, rows: int) -> int:
-        return threads_for(rows * self._policy.work_per_row, self._cores)
+        return threads_for(rows * self._policy.multiply_adds_per_row, self._cores)
 
 
 def _identify(parameters: list[nn.Parameter]) -> list[tuple[int, bool]]:

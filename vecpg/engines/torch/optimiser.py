@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vecpg.engines.interface import ADAM_BETAS, ADAM_EPSILON, Moments
+from vecpg.engines.interface import ADAM_BETAS, ADAM_EPSILON, AdamState
 
 ACTOR, CRITIC, SHARED = range(3)
 
@@ -61,14 +61,14 @@ class Optimiser:
             flat *= share * (max_norm / (flat.norm() * share + 1e-6)).clamp(max=1)
             self._adams[index].step()
 
-    def moments(self) -> dict[nn.Parameter, Moments]:
+    def moments(self) -> dict[nn.Parameter, AdamState]:
         return {
-            parameter: Moments(*(_array(own[key]) for key in ("exp_avg", "exp_avg_sq", "step")))
+            parameter: AdamState(*(_array(own[key]) for key in ("exp_avg", "exp_avg_sq", "step")))
             for adam in self._adams.values()
             for parameter, own in adam.state.items()
         }
 
-    def restore(self, moments: dict[nn.Parameter, Moments]) -> None:
+    def restore(self, moments: dict[nn.Parameter, AdamState]) -> None:
         for index, adam in self._adams.items():
             state = {
                 place: {

@@ -16,8 +16,8 @@ class Placement:
 
     def __init__(self, policy: Policy, device: torch.device) -> None:
         self.policy, self.device, self.version = policy, device, 0
-        self.numbers = policy.observation_normaliser.numbers.to(device)
-        self.rows_of_numbers = tuple(self.numbers)
+        self.mean_scale_limit = policy.observation_normaliser.mean_scale_limit.to(device)
+        self.rows_of_numbers = tuple(self.mean_scale_limit)
         self._addresses: list[int] = []
         self.enter()
 
@@ -25,7 +25,9 @@ class Placement:
         """Catch up with the policy, which a user or another learner may have moved."""
         self._move(self.device)
         if self.device.type != "cpu":
-            self.numbers.copy_(self.policy.observation_normaliser.numbers, non_blocking=True)
+            self.mean_scale_limit.copy_(
+                self.policy.observation_normaliser.mean_scale_limit, non_blocking=True
+            )
 
     def leave(self) -> None:
         self.policy.zero_grad()

@@ -15,7 +15,7 @@ from typing import Any
 from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
-from vecpg.envs.interface import Description
+from vecpg.envs.interface import EnvDescription
 from vecpg.envs.spaces import leaves
 from vecpg.errors import EnvError, InputError, VecpgError
 from vecpg.system.forking import fork_in_new_thread, settle_in_fork
@@ -26,7 +26,7 @@ _GRACE_SECONDS = 1.0
 
 class WatchedAsync(AsyncVectorEnv):
     def __init__(
-        self, makers: Sequence[Callable[[], Any]], mode: AutoresetMode, description: Description
+        self, makers: Sequence[Callable[[], Any]], mode: AutoresetMode, description: EnvDescription
     ) -> None:
         self._first_to_end: int | None = None
         self._is_stepping = False  # stays true after a step that was cut short
@@ -104,7 +104,7 @@ def death_in(envs: AsyncVectorEnv, index: int | None = None) -> EnvError:
     )
 
 
-def _make_in_process(make: Callable[[], Any], parent_id: int, description: Description) -> Any:
+def _make_in_process(make: Callable[[], Any], parent_id: int, description: EnvDescription) -> Any:
     if os.getpid() == parent_id:  # gymnasium makes one env in the parent, only for its spaces
         stand_in: Any = Env()
         stand_in.observation_space, stand_in.action_space, _ = description

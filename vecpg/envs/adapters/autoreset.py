@@ -14,7 +14,7 @@ from vecpg.envs.actions import ActionCodec
 from vecpg.envs.adapters import other_libraries
 from vecpg.envs.adapters.async_vector_env import death_in
 from vecpg.envs.adapters.user_vector_env import IN_PLACE, checking_each_env, seed_workers
-from vecpg.envs.checks import Misfit, checked_column, length_of
+from vecpg.envs.checks import BadEnvOutput, checked_column, length_of
 from vecpg.envs.group import common_description
 from vecpg.envs.infos import (
     FINAL_KEYS,
@@ -22,21 +22,21 @@ from vecpg.envs.infos import (
     IN_INFO,
     MASK_KEY,
     MASK_METHOD,
-    Tally,
-    entry,
+    InfoSums,
     has_mask,
+    info_entry,
     late_mask,
     mask_source,
     takes_masks,
 )
 from vecpg.envs.interface import (
     ENV_FAULTS,
-    Description,
-    Endings,
-    Mask,
+    EnvDescription,
+    EnvFlags,
+    EpisodeEnds,
     Peeking,
-    Start,
-    Step,
+    ResetResult,
+    StepResult,
     check_normalising,
     env_failure,
 )
@@ -60,13 +60,13 @@ class VectorAdapter(Peeking):
         self.envs, self._base, self._close = envs, other_libraries.base_of(envs), close
         self.num_envs: int = getattr(envs, "num_envs", None) or self._base.num_envs
         self._space, actions = other_libraries.single_spaces(envs)
-        self.description = Description(self._space, actions, _time_limit(self._base))
+        self.description = EnvDescription(self._space, actions, _time_limit(self._base))
         self.timeout_keys, self._actions = other_libraries.timeout_keys(key), ActionCodec(actions)
         self._leaves = [leaf for leaf in leaves(self._space) if leaf.is_supported]
         self.device: Any = None
         self.mask_source: str | None = None
         self._mask_method = other_libraries.env_methods(self._base, MASK_METHOD)
-        for layer in other_libraries.layers_of(envs):
+        for layer in other_libraries.wrapper_chain(envs):
             check_normalising(layer)
         self._reads_masks, self._borrowed = reads_masks and takes_masks(actions), ExitStack()
         self._is_each_env_checked = bool(close) or self._borrowed.enter_context(
@@ -105,7 +105,7 @@ class VectorAdapter(Peeking):
             if self._reads_masks and not self.mask_source and length_of(infos):  # noqa: SIM102
                 if has_mask(infos[0] if isinstance(infos, list | tuple) and infos else infos):
                     raise late_mask()
-        except Misfit as misfit:
+        except BadEnvOutput as misfit:
             raise misfit.in_env(None) from None
         return observations, rewards, terminated, truncated, infos
 
@@ -113,16 +113,16 @@ class VectorAdapter(Peeking):
         if self.mask_source == FROM_METHOD:
             return self._guarded(self._mask_method)
         is_in_info = self.mask_source == IN_INFO
-        return entry(
+        return info_entry(
             other_libraries.infos_after_reset(self._base, infos) if is_in_info else observations,
             MASK_KEY,
         )
 
-    def _reset(self, seed: int | None) -> Start:
+    def _reset(self, seed: int | None) -> ResetResult:
         observations, infos = self._on_host(self.raw_reset(seed))
-        return Start(observations, self._masks(observations, infos), self.mask_source)
+        return ResetResult(observations, self._masks(observations, infos), self.mask_source)
 
-    def step(self, actions: Any, playing: Mask | None = None) -> Step:
+    def step(self, actions: Any, playing: EnvFlags | None = None) -> StepResult:
         if self.device is None:
             result = self.raw_step(actions)
         else:
@@ -135,31 +135,35 @@ class VectorAdapter(Peeking):
         valid = self._valid()
         if playing is not None:
             valid = playing if valid is None else valid & playing
-        ended, endings = flags[0] | flags[1], None
+        ended, episode_ends = flags[0] | flags[1], None
         if valid is not None:
             rewards, flags = np.where(valid, rewards, 0), (flags[0] & valid, flags[1] & valid)
         if np.count_nonzero(ended):
-            endings = self._endings(flags, observations, infos)
+            episode_ends = self._endings(flags, observations, infos)
             observations, masks = self._after_ending(observations, infos, ended)
         else:
             masks = self._masks(observations, infos)
-        return Step(observations, masks, rewards, valid, endings)
+        return StepResult(observations, masks, rewards, valid, episode_ends)
 
     def close(self) -> None:
         self._borrowed.close()
         if self._close:
             self._close()
 
-    def _endings(self, flags: tuple[Mask, Mask], observations: Any, infos: Any) -> Endings:
-        tally = Tally()
+    def _endings(
+        self, flags: tuple[EnvFlags, EnvFlags], observations: Any, infos: Any
+    ) -> EpisodeEnds:
+        info_sums = InfoSums()
         if infos:
             for marks in other_libraries.timeout_marks(infos, self.timeout_keys):
                 flags = other_libraries.with_marks(*flags, np.asarray(marks, bool).reshape(-1))
-            tally.add_batch(infos, flags[0] | flags[1])
+            info_sums.add_batch(infos, flags[0] | flags[1])
         timed_out = (flags[1] > flags[0]).nonzero()[0].tolist()
-        return Endings(*flags, self._final_observations(timed_out, observations, infos), tally)
+        return EpisodeEnds(
+            *flags, self._final_observations(timed_out, observations, infos), info_sums
+        )
 
-    def _masks(self, observations: Any, infos: Any, ended: Mask | None = None) -> Any:
+    def _masks(self, observations: Any, infos: Any, ended: EnvFlags | None = None) -> Any:
         """Envs that have `ended` allow everything, and need not give a mask."""
         if not self.mask_source:
             return None
@@ -175,7 +179,7 @@ class VectorAdapter(Peeking):
     def _flat_masks(self, masks: Any) -> Any:
         try:
             return self._actions.flat_masks(masks, self.num_envs)
-        except Misfit as misfit:
+        except BadEnvOutput as misfit:
             raise misfit.in_batch_from(0) from None
 
     def _on_host(self, tree: Any) -> Any:
@@ -188,7 +192,7 @@ class VectorAdapter(Peeking):
     def _row(self, observations: Any, env: int) -> Any:
         return map_leaves(self._space, lambda batch: np.array(batch[env]), observations)
 
-    def _replaced(self, observations: Any, envs: Mask, others: Any) -> Any:
+    def _replaced(self, observations: Any, envs: EnvFlags, others: Any) -> Any:
         """`others` has a row for every env, for each of `envs`, or one for all of them."""
 
         def replaced(batch: Any, other: Any) -> Any:
@@ -198,13 +202,13 @@ class VectorAdapter(Peeking):
 
         return map_leaves(self._space, replaced, observations, others)
 
-    def _valid(self) -> Mask | None:
+    def _valid(self) -> EnvFlags | None:
         return None
 
     def _final_observations(self, envs: list[int], observations: Any, infos: Any) -> dict[int, Any]:
         return {env: self._row(observations, env) for env in envs}
 
-    def _after_ending(self, observations: Any, infos: Any, ended: Mask) -> tuple[Any, Any]:
+    def _after_ending(self, observations: Any, infos: Any, ended: EnvFlags) -> tuple[Any, Any]:
         """What the envs act on next, and its masks."""
         return observations, self._masks(observations, infos)
 
@@ -224,13 +228,13 @@ class SameStep(VectorAdapter):
     _is_cleared = False
     _previous: Any = None
 
-    def step(self, actions: Any, playing: Mask | None = None) -> Step:
+    def step(self, actions: Any, playing: EnvFlags | None = None) -> StepResult:
         step = super().step(actions, playing)
         self._previous = step.observations
         return step
 
     def _final_observations(self, envs: list[int], observations: Any, infos: Any) -> dict[int, Any]:
-        if not envs or (given := entry(infos, *FINAL_KEYS)) is None:
+        if not envs or (given := info_entry(infos, *FINAL_KEYS)) is None:
             return {}
         if isinstance(given, Mapping | tuple):  # a tree of batches, like the observations
             return super()._final_observations(envs, given, infos)
@@ -256,9 +260,9 @@ class NextStep(VectorAdapter):
     """The step after an episode's end only resets it, and is no transition."""
 
     mode = "next-step"
-    _resetting: Mask | None = None
+    _resetting: EnvFlags | None = None
 
-    def _reset(self, seed: int | None) -> Start:
+    def _reset(self, seed: int | None) -> ResetResult:
         start, self._resetting = super()._reset(seed), None
         self._placeholder = map_leaves(
             self._space, lambda batch: np.array(batch[:1]), start.observations
@@ -269,11 +273,11 @@ class NextStep(VectorAdapter):
             start = super()._reset(seed)
         return start
 
-    def _valid(self) -> Mask | None:
+    def _valid(self) -> EnvFlags | None:
         resetting, self._resetting = self._resetting, None
         return None if resetting is None else ~resetting
 
-    def _after_ending(self, observations: Any, infos: Any, ended: Mask) -> tuple[Any, Any]:
+    def _after_ending(self, observations: Any, infos: Any, ended: EnvFlags) -> tuple[Any, Any]:
         # A terminal observation may be NaN, and its mask may allow nothing.
         self._resetting, masks = ended, self._masks(observations, infos, ended)
         return self._replaced(observations, ended, self._placeholder), masks
@@ -284,7 +288,7 @@ class Disabled(VectorAdapter):
 
     mode = "disabled"
 
-    def _after_ending(self, observations: Any, infos: Any, ended: Mask) -> tuple[Any, Any]:
+    def _after_ending(self, observations: Any, infos: Any, ended: EnvFlags) -> tuple[Any, Any]:
         before = self._masks(observations, infos, ended)
         observations = map_leaves(self._space, np.array, observations)
         fresh, infos = self._guarded(self.envs.reset, options={"reset_mask": ended.copy()})

@@ -7,7 +7,7 @@ import gymnasium as gym
 from numpy import ndarray
 
 from vecpg.envs.actions import ActionCodec
-from vecpg.envs.adapters.other_libraries import Transparent
+from vecpg.envs.adapters.other_libraries import TransparentWrapper
 from vecpg.envs.checks import ObservationCheck, checked_reward
 from vecpg.envs.infos import (
     IN_INFO,
@@ -24,7 +24,7 @@ from vecpg.envs.interface import ENV_FAULTS, close_env, env_failure
 from vecpg.envs.source import describe
 
 
-class GuardedEnv(Transparent):
+class GuardedEnv(TransparentWrapper):
     """Checks what the env returns before gymnasium casts and merges it, and names it in errors.
 
     Of the infos it passes on only what vecpg reads, in one type for all envs.

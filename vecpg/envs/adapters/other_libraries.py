@@ -10,27 +10,27 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from vecpg.envs.checks import Misfit
-from vecpg.envs.infos import TIMEOUT_KEYS, entry
+from vecpg.envs.checks import BadEnvOutput
+from vecpg.envs.infos import TIMEOUT_KEYS, info_entry
 
 
 def base_of(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
 
 
-def layers_of(env: Any) -> Iterator[Any]:
+def wrapper_chain(env: Any) -> Iterator[Any]:
     """An env's wrappers from the outside in, and then the env itself."""
     yield env
     if isinstance(env, gym.Wrapper | VectorWrapper):
-        yield from layers_of(env.env)
+        yield from wrapper_chain(env.env)
     elif isinstance(env, _Lookalike):
         yield from env.older_layers
     elif hasattr(env, "venv"):  # Stable-Baselines3's
-        yield from layers_of(env.venv)
+        yield from wrapper_chain(env.venv)
 
 
 def innermost(env: Any) -> Any:
-    return list(layers_of(env))[-1]
+    return list(wrapper_chain(env))[-1]
 
 
 def is_batched(env: Any) -> bool:
@@ -96,8 +96,8 @@ def timeout_marks(infos: Any, keys: tuple[str, ...]) -> list[Any]:
     """Each batch of marks that a vector env's infos have."""
     if not keys:
         return []
-    places = infos, entry(infos, "final_info") if isinstance(infos, Mapping) else None
-    found = (entry(place, key) for place in places if place is not None for key in keys)
+    places = infos, info_entry(infos, "final_info") if isinstance(infos, Mapping) else None
+    found = (info_entry(place, key) for place in places if place is not None for key in keys)
     return [marks for marks in found if marks is not None]
 
 
@@ -125,7 +125,7 @@ def with_marks(terminated: Any, truncated: Any, marks: Any) -> tuple[Any, Any]:
     return terminated & ~timed_out, truncated | timed_out
 
 
-class Transparent(gym.Wrapper[Any, Any, Any, Any]):
+class TransparentWrapper(gym.Wrapper[Any, Any, Any, Any]):
     """A wrapper that vecpg adds, and that `set_attr` must therefore never stop at."""
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
@@ -133,7 +133,7 @@ class Transparent(gym.Wrapper[Any, Any, Any, Any]):
         return is_set or (force and self.unwrapped.set_wrapper_attr(name, value))
 
 
-class OlderApi(Transparent):
+class GymApiAdapter(TransparentWrapper):
     """Passes gymnasium's envs through, and gives older ones two flags and a seeded reset."""
 
     def __init__(self, env: Any, timeout_key: str | None) -> None:
@@ -158,7 +158,7 @@ def with_two_flags(result: Any, truncated: Any) -> tuple[Any, ...]:
     """The five values of a step. An env that gives one `done` flag gets this `truncated`."""
     if not isinstance(result, tuple | list) or len(result) not in (4, 5):
         got = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
-        raise Misfit(
+        raise BadEnvOutput(
             f"{got} from step, which must return observation, reward, terminated, truncated and "
             "info."
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from vecpg.envs.adapters.other_libraries import base_of, layers_of
+from vecpg.envs.adapters.other_libraries import base_of, wrapper_chain
 from vecpg.envs.adapters.user_vector_env import for_each_env, replace_methods
 from vecpg.envs.checks import checked_reward
 
@@ -16,7 +16,7 @@ def use_true_score(env: Any) -> ExitStack:
     Wrappers that normalise rewards are bypassed. Where gymnasium's RecordEpisodeStatistics or SB3's
     Monitor is among one env's wrappers, its episodes and rewards become those that it records.
     """
-    undo, layers = ExitStack(), list(layers_of(env))
+    undo, layers = ExitStack(), list(wrapper_chain(env))
     for layer in layers:
         if type(layer).__name__ == "NormalizeReward":
             undo.callback(replace_methods(layer, step=layer.env.step))

@@ -13,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from vecpg.envs.checks import Misfit, ObservationCheck, checked_reward
+from vecpg.envs.checks import BadEnvOutput, ObservationCheck, checked_reward
 from vecpg.envs.infos import keeping_info_types
 from vecpg.envs.isolation.global_generators import seed_process
 from vecpg.envs.spaces import leaves
@@ -107,7 +107,7 @@ class _Checked:
                     raise EnvError(f"env {self._index} rewrites {IN_PLACE}")
         try:
             self._first = self._check(observation)
-        except Misfit as misfit:
+        except BadEnvOutput as misfit:
             raise misfit.in_env(self._index) from None
         return self._first, info
 
@@ -116,7 +116,7 @@ class _Checked:
         try:
             reward = checked_reward(reward)
             observation = self._checked(observation, terminated)
-        except Misfit as misfit:
+        except BadEnvOutput as misfit:
             raise misfit.in_env(self._index) from None
         if truncated and self._is_same_step and not terminated:
             self._final = observation, deepcopy(observation)
@@ -125,7 +125,7 @@ class _Checked:
     def _checked(self, observation: Any, is_terminal: bool) -> Any:
         try:
             return self._check(observation)
-        except Misfit:
+        except BadEnvOutput:
             if is_terminal:  # it is never read
                 return self._first
             raise

@@ -12,13 +12,13 @@ from vecpg.envs.adapters.async_vector_env import WatchedAsync
 from vecpg.envs.adapters.autoreset import VectorAdapter, adapt
 from vecpg.envs.adapters.guard import GuardedEnv
 from vecpg.envs.group import EnvGroup
-from vecpg.envs.interface import SEED_OFFSET_MAKING, Description
-from vecpg.envs.isolation.global_generators import GlobalStreams
+from vecpg.envs.interface import SEED_OFFSET_MAKING, EnvDescription
+from vecpg.envs.isolation.global_generators import RngStreams
 from vecpg.envs.source import EnvSource
 from vecpg.errors import InputError
 from vecpg.system.machine import usable_cores
 
-_MOST_PROCESSES = 256
+_MAX_PROCESSES = 256
 
 
 def build_sync(source: EnvSource, num_envs: int, autoreset: str) -> VectorAdapter:
@@ -29,15 +29,15 @@ def build_sync(source: EnvSource, num_envs: int, autoreset: str) -> VectorAdapte
 
 
 def require_few_processes(num_envs: int) -> None:
-    if num_envs > _MOST_PROCESSES:
+    if num_envs > _MAX_PROCESSES:
         raise InputError(
-            f"--vectorization async starts a process per env, and takes at most {_MOST_PROCESSES}. "
+            f"--vectorization async starts a process per env, and takes at most {_MAX_PROCESSES}. "
             "Use --vectorization workers."
         )
 
 
 def build_async(
-    source: EnvSource, num_envs: int, autoreset: str, description: Description
+    source: EnvSource, num_envs: int, autoreset: str, description: EnvDescription
 ) -> VectorAdapter:
     """This process makes no env, so it needs their `description`."""
     makers = [partial(_make_alone, source, index) for index in range(num_envs)]
@@ -70,7 +70,7 @@ def build_native(
     elif limit:
         kwargs = kwargs | {"max_episode_steps": limit}
     make = partial(gym.make_vec, source.maker, num_envs, "vector_entry_point")  # type: ignore[arg-type]
-    with GlobalStreams(SEED_OFFSET_MAKING + source.first_seed):
+    with RngStreams(SEED_OFFSET_MAKING + source.first_seed):
         envs = source.guarded(partial(make, **kwargs), None)
     adapter = adapt(envs, autoreset, envs.close, source.timeout_key, source.reads_masks)
     if is_atari:

@@ -1,6 +1,6 @@
 """Private, seeded streams of the global generators: `random`, `np.random` and torch's.
 
-Code that draws from those runs inside a `GlobalStreams`, so that its draws follow from the run's
+Code that draws from those runs inside a `RngStreams`, so that its draws follow from the run's
 seed, and neither depend on nor disturb anyone else's.
 """
 
@@ -28,7 +28,7 @@ class _Generator(Protocol):
     def seeded_state(self, seed: int) -> Any: ...
 
 
-class GlobalStreams:
+class RngStreams:
     """Inside `with`, the global generators draw from these streams, and other threads wait."""
 
     def __init__(self, seed: int) -> None:
@@ -104,7 +104,7 @@ class GlobalStreams:
 
 def seed_process(seed: int) -> None:
     """Seed the global generators for good, in a process that only steps envs."""
-    GlobalStreams(seed)._swap()
+    RngStreams(seed)._swap()
 
 
 def is_global(generator: object) -> bool:
@@ -186,6 +186,6 @@ def _renew_lock() -> None:
 
 
 _PYTHON, _NUMPY, _lock = _PythonGenerator(), _NumPyGenerator(), threading.RLock()
-_in_effect: list[GlobalStreams] = []
+_in_effect: list[RngStreams] = []
 if hasattr(os, "register_at_fork"):  # the thread that holds the lock may not survive a fork
     os.register_at_fork(after_in_child=_renew_lock)

@@ -8,8 +8,8 @@ from weakref import WeakValueDictionary
 
 import gymnasium as gym
 
-from vecpg.envs.adapters.other_libraries import Transparent, innermost
-from vecpg.envs.isolation.global_generators import GlobalStreams
+from vecpg.envs.adapters.other_libraries import TransparentWrapper, innermost
+from vecpg.envs.isolation.global_generators import RngStreams
 from vecpg.errors import InputError
 
 # An env's first steps show which global generators it draws from: at least the first number of
@@ -21,7 +21,7 @@ if hasattr(os, "register_at_fork"):  # a child has copies of the envs
     os.register_at_fork(after_in_child=_in_use.clear)
 
 
-class IsolatedEnv(Transparent):
+class IsolatedEnv(TransparentWrapper):
     """Claims an env object for one column, and gives it its own streams of the global generators.
 
     So its draws do not depend on which other envs share its process. An env that does not draw
@@ -41,7 +41,7 @@ class IsolatedEnv(Transparent):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         if self._vecpg_streams is None:
-            self._vecpg_streams = GlobalStreams(seed or 0)
+            self._vecpg_streams = RngStreams(seed or 0)
             _seed_spaces(self.unwrapped, seed or 0)
         elif seed is not None and self._vecpg_streams:
             self._vecpg_streams.seed(seed)

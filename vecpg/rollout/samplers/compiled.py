@@ -7,18 +7,18 @@ import numpy as np
 
 from vecpg.engines.compiled.actor import CompiledActor
 from vecpg.engines.compiled.network import Network, with_own_scratch
-from vecpg.engines.interface import Stage
-from vecpg.envs.checks import LeafCheck, Misfit
+from vecpg.engines.interface import RolloutSlice
+from vecpg.envs.checks import BadEnvOutput, LeafCheck
 from vecpg.envs.compiled import CompiledEnv
-from vecpg.envs.infos import Tally
-from vecpg.envs.interface import Description, env_failure
+from vecpg.envs.infos import InfoSums
+from vecpg.envs.interface import EnvDescription, env_failure
 from vecpg.errors import InputError
-from vecpg.kernels.jit import Doubles2D, zeros_apart
+from vecpg.kernels.jit import Doubles2D, unshared_zeros
 from vecpg.kernels.threads import run_together
-from vecpg.rollout.buffer import ARRAYS, Finals, RolloutBuffer
+from vecpg.rollout.buffer import ARRAYS, FinalObservations, RolloutBuffer
 from vecpg.rollout.samplers.compiled_loop import BAD_STEP, ENV, FINALS, HAS_MISFIT, Loop, World
-from vecpg.rollout.samplers.host import Harvest, explain_bad_action
-from vecpg.system.splitting import shares, threads_for
+from vecpg.rollout.samplers.host import SamplerOutput, explain_bad_action
+from vecpg.system.splitting import split_evenly, threads_for
 
 _ENVS_PER_LINE = 16  # of the cache, in float32
 
@@ -28,7 +28,7 @@ class _Part(NamedTuple):
 
     network: Network
     units: Doubles2D
-    stage: Stage
+    rollout: RolloutSlice
     world: World
 
 
@@ -36,9 +36,11 @@ class _Copy:
     """A buffer for a thread with so few envs that its columns would share cache lines."""
 
     def __init__(self, shared: RolloutBuffer, envs: slice) -> None:
-        layout, count = shared.observation_codec, envs.stop - envs.start
-        spaces = layout.space, shared.action_codec.space
-        self.buffer = RolloutBuffer(shared.num_steps, count, *spaces, layout=layout)
+        observation_codec, count = shared.observation_codec, envs.stop - envs.start
+        spaces = observation_codec.space, shared.action_codec.space
+        self.buffer = RolloutBuffer(
+            shared.num_steps, count, *spaces, observation_codec=observation_codec
+        )
 
         def whole_rows(array: Any) -> Any:  # NumPy is slow to copy many short rows by the number
             rows = array.reshape(len(array), -1)
@@ -67,7 +69,7 @@ class CompiledEnvs:
         self.single_observation_space = definition.observation_space
         self.single_action_space = definition.action_space
         spaces = definition.observation_space, definition.action_space
-        self.description = Description(*spaces, definition.max_episode_steps)
+        self.description = EnvDescription(*spaces, definition.max_episode_steps)
         self.states = np.zeros((num_envs, definition.state_size))
 
     def sampler(
@@ -75,7 +77,9 @@ class CompiledEnvs:
     ) -> "CompiledEnvs":
         self._buffer, self._loop = buffer, Loop(self._definition, buffer.action_codec.is_one_choice)
         work = buffer.valid.size * (len(actor.network.weights) + 4000)  # an env step is some work
-        self._shares = shares(self.num_envs, threads_for(work, min(self._cores, self.num_envs)))
+        self._shares = split_evenly(
+            self.num_envs, threads_for(work, min(self._cores, self.num_envs))
+        )
         self._parts, self._copies = [], []
         for envs in self._shares:
             own, count = buffer, envs.stop - envs.start
@@ -84,7 +88,7 @@ class CompiledEnvs:
                 own, envs = self._copies[-1].buffer, slice(0, count)
             world = self._world(own, count, whole_episodes)
             network = with_own_scratch(actor.network)
-            self._parts.append(_Part(network, actor.units, own.stage(envs), world))
+            self._parts.append(_Part(network, actor.units, own.slice_for(envs), world))
         return self
 
     def restart(self, seed: int | None) -> None:
@@ -92,15 +96,15 @@ class CompiledEnvs:
             self._programs = [self._loop.seeded(seed + envs.start) for envs in self._shares]
         self._run(restart=True)
 
-    def fill(self) -> Harvest:
+    def fill(self) -> SamplerOutput:
         self._run(restart=False)
         finals = []
-        for envs, (*_, stage, world) in zip(self._shares, self._parts, strict=True):
+        for envs, (*_, rollout, world) in zip(self._shares, self._parts, strict=True):
             if count := world.status[FINALS]:
                 steps, columns = np.divmod(world.final_rows[:count], world.valid.shape[1])
-                rows = steps * self.num_envs + columns + (envs.start - stage.start)
-                finals.append(Finals(rows, world.final_observations[:count]))
-        return Harvest(finals, Tally())
+                rows = steps * self.num_envs + columns + (envs.start - rollout.start)
+                finals.append(FinalObservations(rows, world.final_observations[:count]))
+        return SamplerOutput(finals, InfoSums())
 
     def require_unchanged(self) -> None:
         if name := self._loop.fixed_state.changed():
@@ -141,15 +145,15 @@ class CompiledEnvs:
         (part,) = codec.parts
         most_finals = count * -(-buffer.num_steps // limit) if limit else 0
         return World(
-            zeros_apart(count * self.states.shape[1], np.float64).reshape(count, -1),
-            zeros_apart(count, np.int64),
+            unshared_zeros(count * self.states.shape[1], np.float64).reshape(count, -1),
+            unshared_zeros(count, np.int64),
             buffer.rewards,
             buffer.terminated,
             buffer.truncated,
             buffer.valid,
             np.zeros(most_finals, np.int64),
             np.zeros((most_finals, codec.size), np.float32),
-            zeros_apart(4, np.int64),
+            unshared_zeros(4, np.int64),
             self._buffer.origin[part.columns if part.is_high_precision else slice(0)],
             np.array(part.check.limits or (), np.float64).ravel(),
             np.zeros(self._definition.observation_size, np.float32),
@@ -170,7 +174,7 @@ def _play(program: Any, part: _Part, envs: slice, check: LeafCheck, restart: boo
         try:
             if part.world.status[HAS_MISFIT]:
                 check.one(part.world.misfit.reshape(check.leaf.space.shape))
-        except Misfit as misfit:
+        except BadEnvOutput as misfit:
             raise misfit.in_env(env) from None
         error.add_note("For the line, train with vectorization='sync', which runs plain Python.")
         raise env_failure(env, error) from error

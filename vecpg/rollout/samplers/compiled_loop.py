@@ -14,7 +14,7 @@ from numba.typed import List
 
 from vecpg.engines.compiled.actor import act
 from vecpg.engines.compiled.network import Network
-from vecpg.engines.interface import Stage
+from vecpg.engines.interface import RolloutSlice
 from vecpg.envs.compiled import CompiledEnv
 from vecpg.envs.isolation.shared_state import SharedState
 from vecpg.errors import InputError
@@ -80,7 +80,7 @@ class Loop:
         )
         self._pack, self._run = _kernels(discrete)
 
-    def seeded(self, seed: int) -> Callable[[Network, Doubles2D, Stage, World, bool], None]:
+    def seeded(self, seed: int) -> Callable[[Network, Doubles2D, RolloutSlice, World, bool], None]:
         """The loop with a random stream of its own. Its last argument says to reset, not play."""
         return partial(self._run, self._pack(*self._functions, np.random.default_rng(seed)))
 
@@ -128,7 +128,7 @@ def _kernels(discrete: bool) -> tuple[Any, Any]:
     with warnings.catch_warnings(action="ignore", category=NumbaExperimentalFeatureWarning):
         members = [*map(types.FunctionType, (_RESET, _STEP[discrete], _OBSERVE)), _RNG]
         program = types.ListType(types.Tuple(members))
-        arguments = map(numba_type, (Network, Doubles2D, Stage, World, bool))
+        arguments = map(numba_type, (Network, Doubles2D, RolloutSlice, World, bool))
         return (
             unchecked(compile_cached(_pack, program(*members), _nrt=True)),
             unchecked(compile_cached(_run, types.none(program, *arguments), _nrt=True)),
@@ -143,44 +143,51 @@ def _pack(reset: Any, step: Any, observe: Any, rng: Any) -> Any:
 
 
 def _run(
-    program: Any, network: Network, units: Doubles2D, stage: Stage, world: World, restart: bool
+    program: Any,
+    network: Network,
+    units: Doubles2D,
+    rollout: RolloutSlice,
+    world: World,
+    restart: bool,
 ) -> None:
     world.status[FINALS], world.status[BAD_STEP] = 0, -1
     if restart:
-        _restart(program[0], stage, world)
+        _restart(program[0], rollout, world)
     else:
-        _fill(program[0], network, units, stage, world)
+        _fill(program[0], network, units, rollout, world)
 
 
 @helper
-def _restart(functions: Any, stage: Stage, world: World) -> None:
+def _restart(functions: Any, rollout: RolloutSlice, world: World) -> None:
     reset, _, observe, rng = functions
     for env in range(len(world.states)):
         world.status[ENV], world.elapsed[env] = env, 0
         reset(_row(world.states, env), rng)
-        row = (len(stage.observations) - 1) * stage.observations.shape[1] + stage.start + env
-        _observe(observe, world, env, at(stage.observations, row * stage.observations.shape[2]))
+        row = (len(rollout.observations) - 1) * rollout.observations.shape[1] + rollout.start + env
+        _observe(observe, world, env, at(rollout.observations, row * rollout.observations.shape[2]))
 
 
 @helper
-def _fill(functions: Any, network: Network, units: Doubles2D, stage: Stage, world: World) -> None:
+def _fill(
+    functions: Any, network: Network, units: Doubles2D, rollout: RolloutSlice, world: World
+) -> None:
     reset, advance, observe, rng = functions
-    _, all_envs, features = stage.observations.shape
+    _, all_envs, features = rollout.observations.shape
     playing = 0
     for elapsed in world.elapsed:
         playing += elapsed >= 0
     for step in range(len(world.rewards)):
-        if not act(network, units, stage, step):
+        if not act(network, units, rollout, step):
             world.status[BAD_STEP] = step
             return
         for env in range(len(world.states)):
             if world.elapsed[env] < 0:
                 continue
-            world.status[ENV], column, state = env, stage.start + env, _row(world.states, env)
+            world.status[ENV], column, state = env, rollout.start + env, _row(world.states, env)
             if world.rounds:
                 for i in range(units.shape[1]):
-                    stage.env_actions[env, i] = np.rint(stage.env_actions[env, i])
-            reward, terminated = _advance(advance, state, stage.env_actions, env, rng)
+                    rollout.env_actions[env, i] = np.rint(rollout.env_actions[env, i])
+            reward, terminated = _advance(advance, state, rollout.env_actions, env, rng)
             world.rewards[step, column], row = reward, step * all_envs + column
             world.elapsed[env] += 1
             truncated = world.elapsed[env] == world.time_limit
@@ -200,7 +207,7 @@ def _fill(functions: Any, network: Network, units: Doubles2D, stage: Stage, worl
                     continue
                 world.elapsed[env] = 0
                 reset(state, rng)
-            _observe(observe, world, env, at(stage.observations, (row + all_envs) * features))
+            _observe(observe, world, env, at(rollout.observations, (row + all_envs) * features))
         if not playing:
             return
 

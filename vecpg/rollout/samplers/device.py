@@ -13,16 +13,24 @@ from vecpg.engines.torch.actor import TorchActor
 from vecpg.engines.torch.placement import upload
 from vecpg.envs.adapters import other_libraries
 from vecpg.envs.adapters.autoreset import VectorAdapter
-from vecpg.envs.checks import Misfit
-from vecpg.envs.infos import FINAL_KEYS, Tally, entry, figures
+from vecpg.envs.checks import BadEnvOutput
+from vecpg.envs.infos import FINAL_KEYS, InfoSums, info_entry, scalar_entries
 from vecpg.envs.spaces import leaves, map_leaves
 from vecpg.envs.tensors import TensorCodec
-from vecpg.errors import EnvError, InputError, blocked, diverged, lacks_final, not_finite, overran
+from vecpg.errors import (
+    EnvError,
+    InputError,
+    diverged,
+    missing_final_observation,
+    no_action_allowed,
+    not_finite,
+    time_limit_exceeded,
+)
 from vecpg.policy.networks import torch_threads
-from vecpg.rollout.buffer import Finals, flat
+from vecpg.rollout.buffer import FinalObservations, flat
 from vecpg.rollout.device_buffer import DeviceBuffer
 from vecpg.rollout.samplers.device_checks import DeviceCheck
-from vecpg.rollout.samplers.host import Harvest, warn_of_early_truncation
+from vecpg.rollout.samplers.host import SamplerOutput, warn_of_early_truncation
 
 
 class DeviceSampler:
@@ -34,17 +42,19 @@ class DeviceSampler:
         if envs.mode == "disabled":
             raise InputError("an env on a device must reset itself, in same-step or next-step mode")
         self._envs, self._buffer, self._whole_episodes = envs, buffer, whole_episodes
-        self._layout, self._draw = buffer.observation_codec, actor.drawing()
-        self._codec = TensorCodec(self._layout, buffer.action_codec).to(buffer.device)
+        self._observation_codec, self._draw = buffer.observation_codec, actor.drawing()
+        self._codec = TensorCodec(self._observation_codec, buffer.action_codec).to(buffer.device)
         self._threads, self._finals = actor.threads(buffer.num_envs), None
-        checks = [part.check for part in self._layout.parts] + self._layout.unused
+        checks = [
+            part.check for part in self._observation_codec.parts
+        ] + self._observation_codec.unused
         self._checks = [DeviceCheck(check, buffer) for check in checks]
 
     def restart(self, seed: int | None) -> None:
         buffer, row = self._buffer, self._buffer.observations[-1]
         self._resetting, self._finished = buffer.zeros((2, buffer.num_envs), bool)
         self._running = buffer.zeros((2, buffer.num_envs), np.float64)  # return and length so far
-        self._steps_left = self._running[0] + (self._layout.time_limit or 0)
+        self._steps_left = self._running[0] + (self._observation_codec.time_limit or 0)
         row.zero_()
         self._follow_origin()
         self._observe(*self._envs.raw_reset(seed), row, ~self._finished)
@@ -56,7 +66,7 @@ class DeviceSampler:
         noise[..., :choices].uniform_(generator=generator)
         noise[..., choices:].normal_(generator=generator)
 
-    def fill(self) -> Harvest:
+    def fill(self) -> SamplerOutput:
         buffer = self._buffer
         self._lacking, self._overran, self._cut_short = buffer.zeros((3, buffer.num_envs), bool)
         self._sums: dict[str, Tensor] = {}
@@ -71,11 +81,11 @@ class DeviceSampler:
         return self._harvest(numbers, [error for _, error in faults])
 
     def _follow_origin(self) -> None:
-        if self._layout.has_high_precision:
+        if self._observation_codec.has_high_precision:
             upload(torch.from_numpy(self._buffer.origin), self._codec.origin)
 
     def _step(self, step: int) -> None:
-        buffer, layout = self._buffer, self._layout
+        buffer, observation_codec = self._buffer, self._observation_codec
         samples, log_probs, state = self._draw(buffer.observations[step], buffer.actions[step])
         buffer.actions[step], buffer.log_probs[step] = samples, log_probs
         seen, rewards, *flags, infos = self._envs.raw_step(self._codec.decode(samples))
@@ -83,10 +93,10 @@ class DeviceSampler:
         valid, ended = ~(self._resetting | self._finished), terminated | truncated
         buffer.valid[step], buffer.rewards[step] = valid, self._column(rewards).where(valid, 0)
         buffer.terminated[step], buffer.truncated[step] = terminated & valid, truncated & valid
-        if layout.time_limit:
+        if observation_codec.time_limit:
             self._cut_short |= (truncated > terminated) & valid & (self._steps_left > 1)
             self._steps_left = (self._steps_left - valid.double()).masked_fill(
-                ended, layout.time_limit
+                ended, observation_codec.time_limit
             )
             self._overran |= self._steps_left == 0
 
@@ -95,17 +105,17 @@ class DeviceSampler:
         if self._envs.mode == "next-step":
             # The filler row holds the final observation, with its own episode's state.
             fresh, self._resetting = self._resetting, ended
-            row[:, layout.mask].masked_fill_(ended[:, None], 1)
+            row[:, observation_codec.mask].masked_fill_(ended[:, None], 1)
         else:
             fresh = ended
-            self._keep_finals(step, entry(infos, *FINAL_KEYS), state)
+            self._keep_finals(step, info_entry(infos, *FINAL_KEYS), state)
         if state is not None:
-            row[:, layout.state] = state.masked_fill(fresh[:, None], 0)
+            row[:, observation_codec.state] = state.masked_fill(fresh[:, None], 0)
         if self._envs.mode == "next-step":  # a terminal observation may be NaN
-            row[:, : layout.features].masked_fill_(terminated[:, None], 0)
+            row[:, : observation_codec.features].masked_fill_(terminated[:, None], 0)
         if self._whole_episodes:
             self._finished = self._finished | ended
-        self._add_figures(entry(infos, "final_info") or infos, ended & valid)
+        self._add_figures(info_entry(infos, "final_info") or infos, ended & valid)
 
     def _column(self, numbers: Any) -> Tensor:
         return torch.as_tensor(numbers, device=self._buffer.device).reshape(self._buffer.num_envs)
@@ -119,18 +129,20 @@ class DeviceSampler:
         return flags
 
     def _observe(self, seen: Any, infos: Any, row: Tensor, counted: Tensor | None) -> None:
-        layout = self._layout
+        observation_codec = self._observation_codec
         self._write(seen, row, counted)
-        if layout.time_limit:
-            row[:, layout.time.start] = self._steps_left / layout.time_limit
-        if layout.mask_size:
+        if observation_codec.time_limit:
+            row[:, observation_codec.time.start] = self._steps_left / observation_codec.time_limit
+        if observation_codec.mask_size:
             masks, space = self._envs.raw_masks(seen, infos), self._buffer.action_codec.space
             if isinstance(masks, Mapping):
                 masks = [leaf.pick(masks) for leaf in leaves(space) if leaf.path[0] in masks]
             try:
                 parts = masks if isinstance(masks, list | tuple) else [masks]
                 flags = [torch.as_tensor(own, device=row.device).flatten(1) for own in parts]
-                row[:, layout.mask] = torch.cat(flags, 1).view(len(row), layout.mask_size) != 0
+                row[:, observation_codec.mask] = (
+                    torch.cat(flags, 1).view(len(row), observation_codec.mask_size) != 0
+                )
             except (RuntimeError, TypeError, IndexError) as error:
                 raise EnvError(f"the env's masks do not fit {space}: {error}") from error
 
@@ -139,7 +151,7 @@ class DeviceSampler:
         try:
             for check in self._checks:
                 check.look_at(seen, counted)
-        except Misfit as misfit:
+        except BadEnvOutput as misfit:
             raise misfit.in_batch_from(0) from None
         self._codec.write(seen, rows)
 
@@ -155,14 +167,14 @@ class DeviceSampler:
             if some is None:
                 return self._keep_finals(step, None, state)
             trees = (some if own is None else own for own in given)
-            given = map_leaves(self._layout.space, lambda *own: torch.stack(own), *trees)
+            given = map_leaves(self._observation_codec.space, lambda *own: torch.stack(own), *trees)
         self._write(given, self._finals[step], buffer.truncated[step] > buffer.terminated[step])
         if state is not None:
-            self._finals[step, :, self._layout.state] = state
+            self._finals[step, :, self._observation_codec.state] = state
         return None
 
     def _add_figures(self, infos: Any, ended: Tensor) -> None:
-        for name, value, is_given in figures(infos) if isinstance(infos, Mapping) else ():
+        for name, value, is_given in scalar_entries(infos) if isinstance(infos, Mapping) else ():
             if isinstance(value, Real):  # filled there, as an upload would wait for the device
                 value = torch.full((), float(value), device=ended.device)
             elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -191,15 +203,15 @@ class DeviceSampler:
 
     def _faults(self) -> list[tuple[Tensor, Any]]:
         """For each kind of fault, the envs at fault and the error. The last two concern finals."""
-        buffer, layout = self._buffer, self._layout
+        buffer, observation_codec = self._buffer, self._observation_codec
         finals = buffer.observations[1:] if self._envs.mode == "next-step" else self._finals
         timed_out = buffer.truncated > buffer.terminated
 
         def bad(rows: Tensor, flags: Tensor) -> Tensor:
-            return (~rows[..., : layout.numbers].isfinite().all(2) & flags).any(0)
+            return (~rows[..., : observation_codec.float_columns].isfinite().all(2) & flags).any(0)
 
         if finals is not None:
-            buffer.finals = Finals(None, flat(finals))
+            buffer.finals = FinalObservations(None, flat(finals))
         undrawn = (buffer.log_probs.isnan() & buffer.valid).any(0)
         return [
             *(check.fault() for check in self._checks if check.has_checked_values),
@@ -208,19 +220,24 @@ class DeviceSampler:
                 partial(not_finite, what="an observation"),
             ),
             (~buffer.rewards.isfinite().all(0), partial(not_finite, what="a reward")),
-            (self._overran, partial(overran, limit=layout.time_limit or 0)),
-            (undrawn, blocked if layout.mask_size else lambda _: diverged("the actor's output")),
-            (self._lacking, lacks_final),
+            (self._overran, partial(time_limit_exceeded, limit=observation_codec.time_limit or 0)),
+            (
+                undrawn,
+                no_action_allowed
+                if observation_codec.mask_size
+                else lambda _: diverged("the actor's output"),
+            ),
+            (self._lacking, missing_final_observation),
             (
                 self._lacking if finals is None else bad(finals, timed_out),
                 partial(not_finite, what="a final observation"),
             ),
         ]
 
-    def _harvest(self, numbers: list[float], errors: list[Any]) -> Harvest:
+    def _harvest(self, numbers: list[float], errors: list[Any]) -> SamplerOutput:
         totals, (unfinished, cut_short), firsts, sums = np.split(numbers, [5, 7, 7 + len(errors)])
         if cut_short >= 0:
-            warn_of_early_truncation(self._layout.time_limit or 0)
+            warn_of_early_truncation(self._observation_codec.time_limit or 0)
         found = [
             error(int(env)) if env >= 0 else None for error, env in zip(errors, firsts, strict=True)
         ]
@@ -229,7 +246,7 @@ class DeviceSampler:
             raise self._buffer.fault  # it is also a row of the rollout, where NaN would spread
         for error in filter(None, found[:-2]):
             raise error
-        tally = Tally()
+        info_sums = InfoSums()
         for name, (total, count) in zip(self._sums, sums.reshape(-1, 2).tolist(), strict=True):
-            tally.add(name, total, count)
-        return Harvest(None, tally, totals, int(unfinished) if unfinished >= 0 else None)
+            info_sums.add(name, total, count)
+        return SamplerOutput(None, info_sums, totals, int(unfinished) if unfinished >= 0 else None)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vecpg.envs.checks import LeafCheck, Misfit, outside_limits
+from vecpg.envs.checks import BadEnvOutput, LeafCheck, outside_limits
 from vecpg.envs.tensors import to_host, torch_dtype
 from vecpg.errors import EnvError
 from vecpg.rollout.device_buffer import DeviceBuffer
@@ -32,7 +32,7 @@ class DeviceCheck:
         values = self._check.picked(observations)
         if not isinstance(values, Tensor) or values.shape != self._shape:
             self._check.batch(to_host(observations), self._count)
-            raise Misfit("observations that are tensors in part. They must all be tensors.")
+            raise BadEnvOutput("observations that are tensors in part. They must all be tensors.")
         if not self._limits or (values.dtype == self._dtype and not self._check.is_discrete):
             return
         may_be_fractions = values.is_floating_point()
@@ -52,6 +52,6 @@ class DeviceCheck:
         assert self._misfits is not None
         try:
             self._check.value(self._misfits[env].numpy(force=True))
-        except Misfit as misfit:
+        except BadEnvOutput as misfit:
             return misfit.in_env(env)
         raise AssertionError("the host accepts what the device refused")

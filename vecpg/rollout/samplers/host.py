@@ -6,18 +6,18 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import numpy as np
 
 from vecpg.engines.interface import Actor
-from vecpg.envs.checks import Misfit
-from vecpg.envs.infos import Tally
-from vecpg.envs.interface import Endings, Envs
-from vecpg.errors import blocked, diverged, not_finite, overran
-from vecpg.rollout.buffer import Finals, RolloutBuffer
+from vecpg.envs.checks import BadEnvOutput
+from vecpg.envs.infos import InfoSums
+from vecpg.envs.interface import Envs, EpisodeEnds
+from vecpg.errors import diverged, no_action_allowed, not_finite, time_limit_exceeded
+from vecpg.rollout.buffer import FinalObservations, RolloutBuffer
 
 
-class Harvest(NamedTuple):
+class SamplerOutput(NamedTuple):
     """What a rollout gives beside the buffer's rows."""
 
-    finals: list[Finals] | None  # None from a sampler that has set them itself
-    tally: Tally
+    finals: list[FinalObservations] | None  # None from a sampler that has set them itself
+    info_sums: InfoSums
     totals: Any = None  # for `EpisodeStatistics`, from a sampler that counts its own episodes
     unfinished: int | None = None  # from such a sampler: an env whose whole episode goes on
 
@@ -26,7 +26,7 @@ class Sampler(Protocol):
     def restart(self, seed: int | None) -> None:
         """Reset the envs, and write their observations into the buffer's last row."""
 
-    def fill(self) -> Harvest:
+    def fill(self) -> SamplerOutput:
         """Play from the buffer's first row, whose flags the collector has cleared."""
 
 
@@ -36,8 +36,8 @@ class StepSampler:
     ) -> None:
         self._envs, self._buffer, self._whole_episodes = envs, buffer, whole_episodes
         self._columns = slice(first, first + envs.num_envs)
-        stage = buffer.stage(self._columns)
-        self._act, self._actions = actor.bind(stage), stage.env_actions
+        rollout = buffer.slice_for(self._columns)
+        self._act, self._actions = actor.bind(rollout), rollout.env_actions
         self._steps_left = np.zeros(envs.num_envs, np.int64)
 
     def restart(self, seed: int | None) -> None:
@@ -49,34 +49,38 @@ class StepSampler:
         rows[:, codec.state] = 0
         self._playing = np.ones(self._envs.num_envs, bool) if self._whole_episodes else None
 
-    def fill(self) -> Harvest:
+    def fill(self) -> SamplerOutput:
         buffer, columns, codec = self._buffer, self._columns, self._buffer.observation_codec
         observations, rewards = buffer.observations[1:, columns], buffer.rewards[:, columns]
         act, cast, step_envs = self._act, buffer.action_codec.cast, self._envs.step
         playing = self._playing
-        finals: list[Finals] = []
-        tally = Tally()
+        finals: list[FinalObservations] = []
+        info_sums = InfoSums()
         for step in range(buffer.num_steps):
             if playing is not None and not np.count_nonzero(playing):
                 break
             if not act(step):
                 explain_bad_action(buffer, step, columns)
-            seen, masks, rewards[step], valid, endings = step_envs(cast(self._actions), playing)
+            seen, masks, rewards[step], valid, episode_ends = step_envs(
+                cast(self._actions), playing
+            )
             rows = observations[step]
             self._write(seen, masks, rows)
             if codec.time_limit:
-                codec.write_time(self._count_down(valid, endings), rows)
+                codec.write_time(self._count_down(valid, episode_ends), rows)
             if valid is not None:
                 buffer.valid[step, columns] = valid
                 if codec.state_size:
                     rows[~valid, codec.state] = 0
-            if endings:
-                finals += self._record(step, endings, rows)
-                if endings.tally:
-                    tally.merge(endings.tally)
+            if episode_ends:
+                finals += self._record(step, episode_ends, rows)
+                if episode_ends.info_sums:
+                    info_sums.merge(episode_ends.info_sums)
                 if playing is not None:
-                    playing = self._playing = playing > (endings.terminated | endings.truncated)
-        return Harvest(finals, tally)
+                    playing = self._playing = playing > (
+                        episode_ends.terminated | episode_ends.truncated
+                    )
+        return SamplerOutput(finals, info_sums)
 
     def _write(self, observations: Any, masks: Any, rows: Any) -> None:
         buffer, codec = self._buffer, self._buffer.observation_codec
@@ -86,38 +90,40 @@ class StepSampler:
                 codec.check_unused(observations, len(rows))
             if codec.mask_size:
                 rows[:, codec.mask] = buffer.action_codec.flat_masks(masks, len(rows))
-        except Misfit as misfit:
+        except BadEnvOutput as misfit:
             raise misfit.in_batch_from(self._columns.start) from None
 
-    def _count_down(self, valid: Any, endings: Endings | None) -> Any:
+    def _count_down(self, valid: Any, episode_ends: EpisodeEnds | None) -> Any:
         self._steps_left -= 1 if valid is None else valid
         limit = self._buffer.observation_codec.time_limit or 0
-        if endings:
-            if self._steps_left[endings.truncated > endings.terminated].any():
+        if episode_ends:
+            if self._steps_left[episode_ends.truncated > episode_ends.terminated].any():
                 warn_of_early_truncation(limit)
-            self._steps_left[endings.terminated | endings.truncated] = limit
+            self._steps_left[episode_ends.terminated | episode_ends.truncated] = limit
         if not self._steps_left.all():
-            raise overran(self._columns.start + int(self._steps_left.argmin()), limit)
+            raise time_limit_exceeded(self._columns.start + int(self._steps_left.argmin()), limit)
         return self._steps_left
 
-    def _record(self, step: int, endings: Endings, following: Any) -> list[Finals]:
-        buffer, columns, given = self._buffer, self._columns, endings.final_observations
+    def _record(
+        self, step: int, episode_ends: EpisodeEnds, following: Any
+    ) -> list[FinalObservations]:
+        buffer, columns, given = self._buffer, self._columns, episode_ends.final_observations
         codec, finals = buffer.observation_codec, []
-        buffer.terminated[step, columns] = endings.terminated
-        buffer.truncated[step, columns] = endings.truncated
+        buffer.terminated[step, columns] = episode_ends.terminated
+        buffer.truncated[step, columns] = episode_ends.truncated
         if given:
             envs = np.array(list(given))
             rows = np.zeros((len(envs), codec.size), np.float32)
             try:
                 codec.write(list(given.values()), rows, buffer.origin)
                 codec.check_unused(list(given.values()), len(envs))
-            except Misfit as misfit:
+            except BadEnvOutput as misfit:
                 raise misfit.in_env(columns.start + int(envs[misfit.env or 0])) from None
             # A final observation is valued with the memory of the episode that it ends.
             rows[:, codec.state] = following[envs, codec.state]
-            finals.append(Finals(step * buffer.num_envs + columns.start + envs, rows))
+            finals.append(FinalObservations(step * buffer.num_envs + columns.start + envs, rows))
         if codec.state_size:
-            following[endings.terminated | endings.truncated, codec.state] = 0
+            following[episode_ends.terminated | episode_ends.truncated, codec.state] = 0
         return finals
 
 
@@ -139,5 +145,5 @@ def explain_bad_action(buffer: RolloutBuffer, step: int, columns: slice) -> NoRe
         codec.mask_size
         and not (free := buffer.action_codec.allows_something(rows[:, codec.mask])).all()
     ):
-        raise blocked(columns.start + int(free.argmin()))
+        raise no_action_allowed(columns.start + int(free.argmin()))
     raise diverged("the actor's output")

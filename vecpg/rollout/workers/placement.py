@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from vecpg.envs.adapters.other_libraries import layers_of
+from vecpg.envs.adapters.other_libraries import wrapper_chain
 from vecpg.envs.group import EnvGroup
 from vecpg.envs.interface import close_env
 from vecpg.envs.isolation.shared_state import SharedState
@@ -84,7 +84,7 @@ def _obstacle(envs: list[Any], state: SharedState, owned: str | None) -> str | N
         return f"the envs own {owned}"
     if state.uncopyable:
         return f"{state.uncopyable} cannot be copied"
-    if any(hasattr(type(layer), "__del__") for env in envs for layer in layers_of(env)):
+    if any(hasattr(type(layer), "__del__") for env in envs for layer in wrapper_chain(env)):
         return "the envs have a __del__ method, which would run twice"
     return forking.fork_obstacle()
 

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vecpg.envs.group import common_description, one_each
-from vecpg.envs.infos import Tally
-from vecpg.envs.interface import Endings, Mask, Start, Step
+from vecpg.envs.infos import InfoSums
+from vecpg.envs.interface import EnvFlags, EpisodeEnds, ResetResult, StepResult
 from vecpg.envs.isolation.isolated_env import IsolatedEnv
 from vecpg.envs.source import EnvSource
-from vecpg.envs.spaces import unbatched
+from vecpg.envs.spaces import unbatch
 from vecpg.errors import EnvError
 from vecpg.kernels import threads
 from vecpg.rollout.workers.processes import POSITION_STRIDE, Processes, WorkerDied
-from vecpg.system.splitting import shares
+from vecpg.system.splitting import split_evenly
 
 if TYPE_CHECKING:
     from vecpg.engines.interface import Actor
     from vecpg.rollout.buffer import RolloutBuffer
-    from vecpg.rollout.samplers.host import Harvest
+    from vecpg.rollout.samplers.host import SamplerOutput
 
 
 class WorkerPool:
@@ -36,7 +36,7 @@ class WorkerPool:
     ) -> None:
         """Forks can take over envs that are `made`. This process's copies are never stepped."""
         self.num_envs, self._made = num_envs, made or []
-        self._shares = shares(num_envs, workers)
+        self._shares = split_evenly(num_envs, workers)
         self.shared_change: str | None = None  # what the envs have written to since the snapshot
         self._processes = Processes(workers, (source, self._made), fork)
         self.allocate = self._processes.memory.allocate
@@ -85,30 +85,34 @@ class WorkerPool:
         tasks = [("set_attr", name, values[share]) for share in self._shares]
         self._ask("on_envs", tasks, fatal=False)
 
-    def peek(self, seed: int) -> Start:
+    def peek(self, seed: int) -> ResetResult:
         return self._start("peek", seed)
 
-    def reset(self, seed: int | None) -> Start:
+    def reset(self, seed: int | None) -> ResetResult:
         return self._start("reset", seed)
 
-    def _start(self, method: str, seed: int | None) -> Start:
+    def _start(self, method: str, seed: int | None) -> ResetResult:
         observations, masks, sources = zip(*self._ask_all("on_envs", method, seed), strict=True)
-        return Start(_joined(observations), _joined(masks), sources[0])
+        return ResetResult(_joined(observations), _joined(masks), sources[0])
 
-    def step(self, actions: Any, playing: Mask | None = None) -> Step:
+    def step(self, actions: Any, playing: EnvFlags | None = None) -> StepResult:
         """One message per step, for evaluation. Training hands over whole rollouts instead."""
         playing = np.ones(self.num_envs, bool) if playing is None else playing
-        actions = unbatched(actions)
+        actions = unbatch(actions)
         tasks = [("step", actions[share], playing[share]) for share in self._shares]
         steps = self._ask("on_envs", tasks)
-        endings = Endings.none_of(self.num_envs)
+        episode_ends = EpisodeEnds.none_of(self.num_envs)
         for share, (*_, own) in zip(self._shares, steps, strict=True):
             if own:
-                endings.terminated[share], endings.truncated[share], finals, tally = own
-                endings.tally.merge(tally)
-                endings.final_observations.update({share.start + i: finals[i] for i in finals})
+                episode_ends.terminated[share], episode_ends.truncated[share], finals, info_sums = (
+                    own
+                )
+                episode_ends.info_sums.merge(info_sums)
+                episode_ends.final_observations.update({share.start + i: finals[i] for i in finals})
         observations, masks, rewards, *_ = zip(*steps, strict=True)
-        return Step(_joined(observations), _joined(masks), _joined(rewards), playing, endings)
+        return StepResult(
+            _joined(observations), _joined(masks), _joined(rewards), playing, episode_ends
+        )
 
     def sampler(
         self, actor: "Actor", buffer: "RolloutBuffer", whole_episodes: bool
@@ -116,29 +120,31 @@ class WorkerPool:
         """Prepare to fill a buffer that was made with `allocate`."""
         self._actor = actor
         self._weights = [self.allocate(own.shape, np.float32) for own in actor.arrays()]
-        layout = {
+        buffer_arguments = {
             "num_steps": buffer.num_steps,
             "num_envs": buffer.num_envs,
             "observation_space": self.single_observation_space,
             "action_space": self.single_action_space,
-            "layout": buffer.observation_codec,
+            "observation_codec": buffer.observation_codec,
         }
-        self._ask_all("attach", actor, layout, whole_episodes)
+        self._ask_all("attach", actor, buffer_arguments, whole_episodes)
         return self
 
     def restart(self, seed: int | None) -> None:
         self._ask_all("restart", seed)
 
-    def fill(self) -> "Harvest":
+    def fill(self) -> "SamplerOutput":
         threads.rest()
         for shared, own in zip(self._weights, self._actor.arrays(), strict=True):
             shared[...] = own
-        (harvests, changes), tally = zip(*self._ask_all("fill"), strict=True), Tally()
+        (outputs, changes), info_sums = zip(*self._ask_all("fill"), strict=True), InfoSums()
         if any(changes):
             self._note_changes(changes)
-        for harvest in harvests:
-            tally.merge(harvest.tally)
-        return harvests[0]._replace(finals=_joined([own.finals for own in harvests]), tally=tally)
+        for output in outputs:
+            info_sums.merge(output.info_sums)
+        return outputs[0]._replace(
+            finals=_joined([own.finals for own in outputs]), info_sums=info_sums
+        )
 
     def close(self) -> None:
         self._processes.close()

@@ -21,11 +21,11 @@ import cloudpickle
 import numpy as np
 
 from vecpg.envs.group import EnvGroup
-from vecpg.envs.interface import Description
-from vecpg.envs.isolation.global_generators import GlobalStreams
+from vecpg.envs.interface import EnvDescription
+from vecpg.envs.isolation.global_generators import RngStreams
 from vecpg.envs.isolation.shared_state import SharedState
 from vecpg.envs.registry import adopt_registry
-from vecpg.errors import EnvError, Terminated, VecpgError, stop
+from vecpg.errors import EnvError, Terminated, VecpgError, raise_terminated
 from vecpg.rollout.workers.processes import GRACE_SECONDS, POSITION_STRIDE
 from vecpg.rollout.workers.shared_memory import SharedMemory
 from vecpg.system.forking import settle_in_fork
@@ -33,7 +33,7 @@ from vecpg.system.machine import GC_THRESHOLD
 
 if TYPE_CHECKING:
     from vecpg.engines.interface import Actor
-    from vecpg.rollout.samplers.host import Harvest
+    from vecpg.rollout.samplers.host import SamplerOutput
 
 # Shared state is checked after every rollout, unless it is large. Then the checks are spaced to
 # take about 2% of the time of a fast env.
@@ -52,7 +52,7 @@ class Host:
     def share_position(self, workers: int, index: int) -> None:
         self._at = self._memory.allocate((workers, POSITION_STRIDE), np.int64)[index].data
 
-    def host(self, indices: range) -> Description:
+    def host(self, indices: range) -> EnvDescription:
         """The payload is a source, and all of its envs if the parent made them before it forked."""
         self._source, made = self._payload
         self._source.enter_process(indices.start, branches=not made)
@@ -86,12 +86,14 @@ class Host:
     def call_payload(self, method: str, *arguments: Any) -> Any:
         return getattr(self._payload, method)(*arguments)
 
-    def attach(self, actor: "Actor", layout: dict[str, Any], whole_episodes: bool) -> None:
+    def attach(
+        self, actor: "Actor", buffer_arguments: dict[str, Any], whole_episodes: bool
+    ) -> None:
         from vecpg.rollout.buffer import RolloutBuffer  # only now is Numba needed
         from vecpg.rollout.samplers.host import StepSampler
 
         assert self.envs
-        buffer = RolloutBuffer(**layout, allocate=self._memory.allocate)
+        buffer = RolloutBuffer(**buffer_arguments, allocate=self._memory.allocate)
         self._weights = [self._memory.allocate(own.shape, np.float32) for own in actor.arrays()]
         self._actor, self._steps_per_fill = actor, buffer.num_steps * self.envs.num_envs
         self._sampler = StepSampler(self.envs, actor, buffer, self._first, whole_episodes)
@@ -99,16 +101,16 @@ class Host:
     def restart(self, seed: int | None) -> None:
         self._sampler.restart(seed)
 
-    def fill(self) -> "tuple[Harvest, str | None]":
+    def fill(self) -> "tuple[SamplerOutput, str | None]":
         """Also the `shared_change`, as often as that is cheap."""
         self._actor.load(self._weights)
-        harvest = self._sampler.fill()
+        output = self._sampler.fill()
         self._steps_until_check -= self._steps_per_fill
         if self._steps_until_check > 0 or not self._shared_state:
-            return harvest, None
+            return output, None
         excess = self._shared_state.microseconds - _MICROSECONDS_FOR_CHECK
         self._steps_until_check = excess * _STEPS_PER_FURTHER_MICROSECOND
-        return harvest, self.shared_change()
+        return output, self.shared_change()
 
     def close(self) -> None:
         if self.envs:
@@ -141,7 +143,7 @@ def _exit_after(wait_for_parent: Callable[[], Any]) -> None:
 def _begin(wait_for_parent: Callable[[], Any]) -> None:
     gc.set_threshold(GC_THRESHOLD)
     faulthandler.enable(2)  # a crash in an env's native code leaves its Python traceback
-    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGTERM, raise_terminated)
     threading.Thread(target=_exit_after, args=[wait_for_parent], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
@@ -184,7 +186,7 @@ def main(pipe_handle: str, memory_handle: str) -> None:
         registry, pickled = pickle.loads(pipe.recv_bytes())
         adopt_registry(registry)
         try:
-            with GlobalStreams(0).in_effect():  # for what the user's modules draw as they load
+            with RngStreams(0).in_effect():  # for what the user's modules draw as they load
                 payload = pickle.loads(pickled)
         except Exception as error:
             pipe.recv_bytes()

@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from vecpg.runs.folder import CURVES_FILE, read_metrics
+from vecpg.runs.folder import read_metrics
 from vecpg.runs.plotting.aggregate import curve, thinned
 from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, metric_title, style_axes
 from vecpg.system.files import replacing
+from vecpg.system.run_files import CURVES_FILE
 
 _KEYS = "charts/episodic_return", "losses/policy_loss", "losses/value_loss", "losses/entropy"
-_MOST_POINTS = 500
+_MAX_POINTS = 500
 # Fixed, as a layout engine would draw everything twice.
 _MARGINS = {"left": 0.08, "right": 0.97, "top": 0.87, "bottom": 0.08, "hspace": 0.4, "wspace": 0.3}
 
@@ -27,7 +28,7 @@ def draw_curves(folder: Path, title: str, seeds: Sequence[Path] = ()) -> None:
         axes.set_title(metric_title(key), y=1.0, fontsize=11)
         series = [[(line["steps"], line[key]) for line in log if key in line] for log in logs]
         if series[0] and not seeds:
-            points = thinned(np.array(series[0]), _MOST_POINTS)
+            points = thinned(np.array(series[0]), _MAX_POINTS)
             axes.plot(*points.T, marker="." * (len(points) < 30))
         elif all(series) and (combined := curve(series)):
             draw_band(axes, combined.x, combined.estimate, key, 0)

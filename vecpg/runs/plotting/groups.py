@@ -10,8 +10,9 @@ from vecpg.config.defaults import resolve
 from vecpg.config.options import OPTIONS
 from vecpg.config.toml_file import read_options, unstored_in
 from vecpg.errors import InputError
-from vecpg.runs.folder import CHECKPOINT_FILE, METRICS_FILE, POLICY_FILE, read_summary
+from vecpg.runs.folder import read_summary
 from vecpg.system.files import damage_in, read_archive
+from vecpg.system.run_files import CHECKPOINT_FILE, METRICS_FILE, POLICY_FILE
 
 # Separate jobs of one experiment may differ in these. They split runs only if seeds repeat.
 _INCIDENTAL = (

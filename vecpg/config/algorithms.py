@@ -1,0 +1,65 @@
+"""Each algorithm in one place: how it updates, which options it takes, and its defaults."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class RolloutShape(NamedTuple):
+    """How an algorithm's rollouts scale, so that its defaults hold for any number of envs."""
+
+    samples: int  # per rollout, unless that would leave fewer than `min_steps` per env
+    min_steps: int
+    min_updates: int  # in a run of default length
+    minibatch_size: int  # unless that would take more than `max_minibatches`
+    max_minibatches: int
+
+
+class Algorithm(NamedTuple):
+    clips_ratio: bool  # whether a sample's weight is PPO's clipped one, or just its advantage
+    actor_takes_minibatches: bool  # otherwise the actor takes one step per rollout
+    options: frozenset[str]  # those that it takes and that some other algorithm does not
+    shape: RolloutShape
+    # Where they differ from those in `Config`: always, for continuous actions, and for images.
+    defaults: Mapping[str, float]
+    continuous_defaults: Mapping[str, float]
+    image_defaults: Mapping[str, float]
+
+
+def _learning_rates(rate: float) -> dict[str, float]:
+    return {"learning_rate": rate, "critic_learning_rate": rate}
+
+
+ALGORITHMS = {
+    "reinforce": Algorithm(
+        clips_ratio=False,
+        actor_takes_minibatches=False,
+        options=frozenset({"baseline", "whole_episodes", "critic_minibatches"}),
+        shape=RolloutShape(2048, 16, min_updates=480, minibatch_size=256, max_minibatches=16),
+        defaults={},
+        continuous_defaults={},
+        image_defaults={**_learning_rates(7e-4), "ent_coef": 0.01},
+    ),
+    "a2c": Algorithm(
+        clips_ratio=False,
+        actor_takes_minibatches=False,
+        options=frozenset({"gae_lambda", "critic_minibatches"}),
+        shape=RolloutShape(1024, 16, min_updates=600, minibatch_size=256, max_minibatches=32),
+        defaults={"gae_lambda": 0.95, "learning_rate": 2e-3},
+        continuous_defaults={},
+        image_defaults={**_learning_rates(7e-4), "ent_coef": 0.01},
+    ),
+    "ppo": Algorithm(
+        clips_ratio=True,
+        actor_takes_minibatches=True,
+        options=frozenset({"gae_lambda", "update_epochs", "num_minibatches", "clip_coef"}),
+        shape=RolloutShape(2048, 16, min_updates=60, minibatch_size=256, max_minibatches=32),
+        defaults={**_learning_rates(1e-3), "gae_lambda": 0.95, "update_epochs": 10},
+        continuous_defaults={"initial_std": 0.5},
+        image_defaults={**_learning_rates(2.5e-4), "ent_coef": 0.01, "update_epochs": 4},
+    ),
+}
+
+
+def algorithms_taking(option: str) -> tuple[str, ...]:
+    named = tuple(name for name, algorithm in ALGORITHMS.items() if option in algorithm.options)
+    return named or tuple(ALGORITHMS)
