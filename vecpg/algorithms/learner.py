@@ -19,7 +19,7 @@ from vecpg.errors import InputError, diverged
 from vecpg.policy.policy import Policy
 from vecpg.policy.traits import traits_of
 from vecpg.rollout.buffer import RolloutBuffer, flat
-from vecpg.system.distributed import ProcessGroup
+from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup
 from vecpg.system.files import Archive, are_counts, are_numbers, require
 from vecpg.system.gpus import checked_device
 
