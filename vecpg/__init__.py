@@ -1,12 +1,12 @@
 """A vectorized policy-gradient trainer that is exact at timeouts."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vecpg.errors import DivergenceError, EnvError, InputError, RankError, StorageError, VecpgError
 
 if TYPE_CHECKING:
-    from vecpg import returns
+    from vecpg import returns, wrappers
     from vecpg.algorithms.learner import Learner
     from vecpg.commands.sweep import sweep
     from vecpg.commands.train import train
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from vecpg.runs.export import export
     from vecpg.runs.plotting.comparison import plot
     from vecpg.trainer.evaluation import Evaluation, evaluate
-    from vecpg.trainer.loop import Trainer
     from vecpg.trainer.report import Report
+    from vecpg.trainer.trainer import Trainer
 
 __version__ = "0.2.0.dev0"
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "save",
     "sweep",
     "train",
+    "wrappers",
 ]
 
 # Imported on first use: workers, --help and option errors should not wait for torch.
@@ -56,7 +57,7 @@ _MODULES = {
     "Policy": "policy.policy",
     "Report": "trainer.report",
     "RolloutBuffer": "rollout.buffer",
-    "Trainer": "trainer.loop",
+    "Trainer": "trainer.trainer",
     "evaluate": "trainer.evaluation",
     "export": "runs.export",
     "load": "policy.storage",
@@ -67,9 +68,9 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name == "returns":
-        return import_module("vecpg.returns")
+def __getattr__(name: str) -> object:
+    if name in ("returns", "wrappers"):
+        return import_module(f"vecpg.{name}")
     if name in _MODULES:
         return getattr(import_module(f"vecpg.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'vecpg' has no attribute {name!r}")

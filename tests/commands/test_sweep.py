@@ -10,7 +10,7 @@ import vecpg
 from vecpg.commands.cli import main
 from vecpg.config.toml_file import read_options
 
-onnxruntime = pytest.importorskip("onnxruntime")
+pytest.importorskip("optuna")
 
 
 def test_a_sweep_finds_resumes_and_writes_a_config():
@@ -31,6 +31,16 @@ def test_a_sweep_finds_resumes_and_writes_a_config():
     assert trained(Bandit, config=result.config_file).config.gamma == 0.5
     with pytest.raises(vecpg.InputError, match="other fixed options"):
         vecpg.sweep(Bandit, **options | {"gamma": 0.6})
+
+
+def test_the_winner_has_the_best_score_and_its_config_repeats_it():
+    options = {"total_timesteps": 4096, "eval_episodes": 3, "cores": 1, "quiet": True}
+    result = vecpg.sweep("Pendulum-v1", trials=4, seeds_per_trial=1, final_seeds=0, **options)
+    scores = [trial.value for trial in result.study.trials]
+    assert len(set(scores)) == 4
+    assert trained(None, config=result.config_file, eval_episodes=3, cores=1).evaluation == max(
+        scores
+    )
 
 
 def test_a_time_budget_cuts_a_trial_short(capsys):

@@ -1,3 +1,5 @@
+"""Bad options get a short, clear error before any training."""
+
 import re
 import threading
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""Options from TOML files, and which source wins."""
+
 from pathlib import Path
 
 import pytest

@@ -1,3 +1,5 @@
+"""`vecpg.evaluate` and a run's final evaluation."""
+
 import pickle
 from functools import partial
 

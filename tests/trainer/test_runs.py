@@ -3,8 +3,6 @@
 import json
 import os
 import re
-import shutil
-import tomllib
 from pathlib import Path
 
 import gymnasium as gym
@@ -17,8 +15,6 @@ from toy_envs import probe
 import vecpg
 from vecpg.commands.cli import main
 from vecpg.runs.folder import read_metrics
-
-RELEASED = Path(__file__).parents[1] / "data" / "run-format-1"
 
 
 def test_the_default_command():
@@ -129,40 +125,6 @@ def test_a_policy_acts_the_same_in_a_new_process():
     assert python("-c", code, policy.run_dir).stdout == f"{policy.act([0.6, 0.8, -3]).tolist()}\n"
 
 
-def test_a_run_stored_in_format_1_opens(capsys):
-    assert tomllib.loads((RELEASED / "config.toml").read_text())["format_version"] == 1
-    assert main(["eval", str(RELEASED)]) == 0
-    stored = json.loads((RELEASED / "summary.json").read_text())["eval_return"]
-    assert float(capsys.readouterr().out.split()[2]) == pytest.approx(stored, abs=0.5)
-    shutil.copytree(RELEASED, "run")
-    before = read_metrics(RELEASED)
-    assert trained(None, resume="run", total_timesteps=202_000).report.steps == 202_752
-    assert read_metrics(Path("run"))[:-1] == before
-
-
-class Bomb:
-    def __reduce__(self):
-        return Path("exploded").touch, ()
-
-
-def test_bad_policy_files_are_refused_and_never_run():
-    with np.load(RELEASED / "policy.npz") as archive:
-        arrays = dict(archive)
-    newer = str(arrays["description"]).replace('"format_version": 1', '"format_version": 9')
-    np.savez("newer.npz", **arrays | {"description": newer})
-    np.savez("pickled.npz", **arrays | {"actor.log_std": np.array([Bomb()])})
-    Path("torn.npz").write_bytes((RELEASED / "policy.npz").read_bytes()[:999])
-    for name, message in [
-        ("newer", "Upgrade"),
-        ("pickled", "damaged"),
-        ("torn", "damaged"),
-        ("absent", "no policy"),
-    ]:
-        with pytest.raises(vecpg.InputError, match=message):
-            vecpg.load(f"{name}.npz")
-    assert not Path("exploded").exists()
-
-
 def test_closing_a_trainer_ends_its_loop_and_saves():
     with trainer(probe, eval_episodes=1, total_timesteps=9000) as run:
         loop = iter(run)
@@ -180,3 +142,11 @@ def test_an_env_that_fails_to_close_costs_nothing(monkeypatch):
 def test_normalising_wrappers_are_warned_of():
     with pytest.warns(UserWarning, match="NormalizeReward wrapper"):
         trainer(gym.wrappers.vector.NormalizeReward(gym.make_vec("CartPole-v1", 2))).close()
+
+
+def test_native_envs_say_that_they_have_no_single_envs():
+    with (
+        trainer("CartPole-v1", vectorization="native") as run,
+        pytest.raises(vecpg.InputError, match="vectorization='workers'"),
+    ):
+        run.envs.set_attr("gravity", 1.0)

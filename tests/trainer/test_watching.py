@@ -74,7 +74,7 @@ def test_tensorboard_has_the_log_under_cleanrls_names():
     trained(probe, tensorboard=True, run_dir="run", num_steps=3, total_timesteps=96)
     trained(probe, resume="run", total_timesteps=144)
     board = events.EventAccumulator("run/tensorboard").Reload()
-    points = [(own.step, own.value) for own in board.Scalars("charts/episodic_return")]
+    points = [(event.step, event.value) for event in board.Scalars("charts/episodic_return")]
     assert points == [(48, 6), (96, 6), (144, 6)]
     assert {"charts/SPS", "losses/value_loss", "losses/approx_kl"} <= {*board.Tags()["scalars"]}
 

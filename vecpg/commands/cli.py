@@ -5,21 +5,20 @@ import gc
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
-from dataclasses import MISSING
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import vecpg
-from vecpg.config.defaults import ALGORITHM_DEFAULTS, resolve
+from vecpg.config.algorithms import ALGORITHMS, algorithms_taking
 from vecpg.config.kinds import SWITCH, literal
-from vecpg.config.options import NOT_FLAGS, OPTIONS, check_options, flag, suggestion
-from vecpg.config.precedence import layered
+from vecpg.config.options import OPTIONS, check_options, flag, suggestion
 from vecpg.errors import InputError, Terminated, VecpgError, raise_terminated
 from vecpg.runs.folder import stored_policy
 from vecpg.system import forking
 from vecpg.system.machine import GC_THRESHOLD
 from vecpg.system.run_files import seed_folders
+from vecpg.trainer.job import Job
 
 # What `vecpg eval` can change, with its other spelling and its help.
 _EVAL_OPTIONS = {
@@ -45,7 +44,7 @@ _SWEEP_OPTIONS = {
 
 
 def console(arguments: Sequence[str] | None = None) -> NoReturn:
-    """`main` as a whole process."""
+    """Run `main` as the whole of this process, and exit with its code."""
     gc.set_threshold(GC_THRESHOLD)
     signal.signal(signal.SIGTERM, raise_terminated)  # so that the policy is saved
     forking.is_command = True
@@ -74,14 +73,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _train(options: dict[str, Any]) -> None:
-    given, _ = layered(None, options)
-    if resolve(given).num_seeds:  # which also checks the options before the slow imports
+def _train(options: dict[str, object]) -> None:
+    job = Job.from_arguments(None, options)  # which checks the options before the slow imports
+    if "num_seeds" in job.settings:
         from vecpg.commands.seeds import train_seeds
 
-        train_seeds(None, given, {})  # without loading the policies, and so torch
+        train_seeds(job)
     else:
-        vecpg.train(**options)
+        from vecpg.trainer.loop import train_to_the_end
+
+        train_to_the_end(job)
 
 
 def _evaluate(options: dict[str, Any]) -> None:
@@ -122,12 +123,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=vecpg.__version__)
     commands = parser.add_subparsers(required=True, metavar="{train,eval,plot,export,sweep}")
 
-    def command(name: str, function: Any, text: str, usage: str) -> argparse.ArgumentParser:
-        own = commands.add_parser(
+    def command(
+        name: str, function: Callable[..., None], text: str, usage: str
+    ) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(
             name, help=text, description=text, usage=f"vecpg {name} {usage}", allow_abbrev=False
         )
-        own.set_defaults(command=function)
-        return own
+        subparser.set_defaults(command=function)
+        return subparser
 
     _add_training_options(command("train", _train, "Train a policy.", "[options]"))
 
@@ -178,43 +181,43 @@ def _parser() -> argparse.ArgumentParser:
 def _add_training_options(parser: argparse.ArgumentParser, left_out: Sequence[str] = ()) -> None:
     groups = {}
     for name, option in OPTIONS.items():
-        if (title := option.metadata["group"]) not in groups:
-            groups[title] = parser.add_argument_group(title)
-        if name not in (*left_out, *NOT_FLAGS):
-            _add_option(groups[title], name, None, _help(name))
+        if option.group not in groups:
+            groups[option.group] = parser.add_argument_group(option.group)
+        if name not in left_out:
+            _add_option(groups[option.group], name, None, _help(name))
 
 
-def _add_option(parser: Any, name: str, alias: str | None, text: str) -> None:
-    option = OPTIONS[name]
-    settings = option.metadata["kind"].argparse
-    if option.metadata["kind"] is SWITCH:
-        settings = {"action": argparse.BooleanOptionalAction}
+def _add_option(
+    parser: argparse._ActionsContainer, name: str, alias: str | None, text: str
+) -> None:
+    kind = OPTIONS[name].kind
+    settings = {"action": argparse.BooleanOptionalAction} if kind is SWITCH else kind.argparse
     flags = [alias, flag(name)] if alias else [flag(name)]
     text = text.replace("%", "%%")
     parser.add_argument(*flags, dest=name, default=argparse.SUPPRESS, help=text, **settings)
 
 
 def _help(name: str) -> str:
-    option = OPTIONS[name]
-    text: str = option.metadata["help"]
-    algos = option.metadata["algos"]
-    if len(algos) < len(ALGORITHM_DEFAULTS):
+    """The option's help, with the algorithms that take it and its default under each."""
+    option, algos = OPTIONS[name], algorithms_taking(name)
+    text = option.help
+    if len(algos) < len(ALGORITHMS):
         text = f"{' and '.join(algos)} only: {text}"
-    if "(default" in text or option.default is MISSING or option.default is False:
+    if "(default" in text or option.default == {} or option.default is False:
         return text
-    defaults = {algo: _shown(ALGORITHM_DEFAULTS[algo].get(name, option.default)) for algo in algos}
+    defaults = {algo: _shown(ALGORITHMS[algo].defaults.get(name, option.default)) for algo in algos}
     if len(set(defaults.values())) == 1:
         return f"{text} (default: {defaults[algos[0]]})"
     return f"{text} (default: {', '.join(f'{algo} {value}' for algo, value in defaults.items())})"
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, tuple):
         return " ".join(map(str, value))
     return "on" if value is True else str(value)
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     from tqdm import tqdm
 
     tqdm.write(f"warning: {message}", file=sys.stderr)

@@ -1,13 +1,16 @@
-"""`vecpg eval`: a stored run's policy on its env, as figures, in a window or on film."""
+"""`vecpg eval`: a stored run's policy on its env, as figures, in a window or as a video."""
 
 import os
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import gymnasium as gym
 
 from vecpg.config.options import Config
+from vecpg.config.origins import Origin, Settings
 from vecpg.config.toml_file import read_options, require_stored
 from vecpg.envs.source import EnvSource
 from vecpg.errors import InputError
@@ -16,7 +19,8 @@ from vecpg.runs.folder import stored_policy
 from vecpg.runs.video import Filming
 from vecpg.trainer.evaluation import evaluate
 
-_OF_THE_ENV = "env_kwargs", "eval_env_kwargs", "max_episode_steps", "eval_max_episode_steps"
+_KWARGS = {"env_kwargs", "eval_env_kwargs"}
+_TIME_LIMITS = {"max_episode_steps", "eval_max_episode_steps"}
 
 
 class Playback(NamedTuple):
@@ -26,10 +30,12 @@ class Playback(NamedTuple):
     video: str | None
 
 
-def play_back(folder: Path, given: dict[str, Any], playback: Playback) -> str:
-    """The line that describes the result. `given` overrides the run's own options."""
+def play_back(folder: Path, given: Settings, playback: Playback) -> str:
+    """Evaluate a run with `given` over its options, and return the line with the result."""
     is_watched = playback.render or bool(playback.video)
-    run = _config(folder, {"eval_episodes": 1} | given if is_watched else given)
+    if is_watched:
+        given = Settings({"eval_episodes": 1}, Origin.DEFAULT).overridden_by(given)
+    run = _config(folder, given)
     policy, source = load(stored_policy(folder, playback.best)), EnvSource.for_evaluation(None, run)
     seed = run.seed if "seed" in given or run.eval_seed is None else run.eval_seed
     native = run.vectorization == "native" and not (run.eval_env_id or source.wrappers)
@@ -49,32 +55,35 @@ def play_back(folder: Path, given: dict[str, Any], playback: Playback) -> str:
     return f"{source.name}: {evaluation.describe()}{saved}"
 
 
-def _config(folder: Path, given: dict[str, Any]) -> Config:
+def _config(folder: Path, given: Settings) -> Config:
     if given.get("eval_episodes") == 0:
         raise InputError("--episodes must be at least 1")
     stored = read_options(folder.parent if folder.suffix == ".npz" else folder)
-    dropped: tuple[str, ...] = _OF_THE_ENV[:2] if "env_kwargs" in given else ()
-    own_id = stored.get("eval_env_id") or stored.get("env_id")
-    if given.get("env_id", own_id) != own_id:  # another env does not take this one's arguments
-        dropped = ("eval_env_id", "vectorization", *(_OF_THE_ENV if own_id else dropped))
-    dropped += ("eval_wrappers",) * ("wrappers" in given)
-    stored = {name: value for name, value in stored.items() if name not in dropped}
-    extra = stored.get("eval_env_kwargs", {}) | given.get("eval_env_kwargs", {})
+    stored_id = stored.get("eval_env_id") or stored.get("env_id")
+    if "env_kwargs" in given:
+        stored = stored.without(_KWARGS)
+    if "wrappers" in given:
+        stored = stored.without({"eval_wrappers"})
+    if given.get("env_id", stored_id) != stored_id:
+        stored = stored.without({"eval_env_id", "vectorization"})
+        if stored_id:  # another env does not take this one's arguments
+            stored = stored.without(_KWARGS | _TIME_LIMITS)
+    eval_kwargs = stored.get("eval_env_kwargs", {}) | given.get("eval_env_kwargs", {})
     if stored.get("eval_env_id"):
-        extra = given.get("env_kwargs", {}) | extra
-    options = stored | given | {"eval_env_kwargs": extra}
-    if "eval_wrappers" in options:  # those of training are not needed
-        options.pop("wrappers", None)
-    require_stored(options)
-    if not (own_id or "env_id" in given):
+        eval_kwargs = given.get("env_kwargs", {}) | eval_kwargs
+    settings = stored.overridden_by(given | {"eval_env_kwargs": eval_kwargs})
+    if "eval_wrappers" in settings:  # those of training are not needed
+        settings = settings.without({"wrappers"})
+    require_stored(settings)
+    if not (stored_id or "env_id" in given):
         raise InputError(
             f"{folder} was trained on an env from Python, which a run does not store. "
             "Pass --env-id, or call vecpg.evaluate."
         )
-    return Config(**options)
+    return Config.from_settings(settings)
 
 
-def _watched(source: EnvSource, playback: Playback) -> Any:
+def _watched(source: EnvSource, playback: Playback) -> gym.Env[object, object]:
     screens = "DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"
     has_screen = sys.platform != "linux" or any(map(os.environ.get, screens))
     if playback.render and not has_screen:

@@ -13,16 +13,19 @@ from vecpg.errors import InputError
 from vecpg.rollout.workers.placement import new_interpreters_if_equal
 from vecpg.rollout.workers.processes import Processes, ResultBeforeRestart, require_portable
 from vecpg.system import forking
+from vecpg.trainer.job import Job
 
-# A function, which is called with the env, the user's code and then the other entries.
-Task = tuple[Any, ...]
+Task = tuple[object, ...]  # a function, and the arguments that it takes after the job
 
 
 class ParallelRuns:
-    """`reason` says why the runs take turns in this process, if they do."""
+    """Calls functions of one job in other processes, or in turn in this one if it must.
 
-    def __init__(self, source: EnvSource, env: Any, code: dict[str, Any], processes: int) -> None:
-        self._runner, self.reason = _Runner(source, env, code), None
+    In that case, `reason` says why.
+    """
+
+    def __init__(self, source: EnvSource, job: Job, processes: int) -> None:
+        self._runner, self.reason = _Runner(source, job), None
         state = self._runner.snapshot()
         obstacle = forking.fork_obstacle() or _gpu_obstacle()
         obstacle = obstacle or (state.uncopyable and f"{state.uncopyable} cannot be copied")
@@ -38,7 +41,7 @@ class ParallelRuns:
         watch: Callable[[], None] = lambda: None,
         ahead: int = sys.maxsize,
     ) -> Iterator[Any]:
-        """As `Processes.map`."""
+        """Yield the tasks' results in order. `Processes.map` explains `watch` and `ahead`."""
         if self._processes is not None:
             yield from self._processes.map(tasks, watch, ahead)
             return
@@ -73,11 +76,13 @@ def _gpu_obstacle() -> str | None:
 
 
 class _Runner:
-    def __init__(self, source: EnvSource, env: Any, code: dict[str, Any]) -> None:
-        self._source, self._env, self._code = source, env, code
+    """What each process has a copy of."""
 
-    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """In a worker."""
+    def __init__(self, source: EnvSource, job: Job) -> None:
+        self._source, self._job = source, job
+
+    def __call__(self, function: Callable[..., object], *arguments: object) -> object:
+        """Run a task in a worker."""
         state = self.snapshot()
         result = self.run(function, *arguments)
         # The next run must not see what this one wrote to shared state.
@@ -87,20 +92,22 @@ class _Runner:
         return self.snapshot(whole_packages=True).checksums
 
     def snapshot(self, whole_packages: bool = False) -> SharedState:
-        return self._source.shared_state((), whole_packages, **self._code)
+        return self._source.shared_state((), whole_packages, **self._job.code._asdict())
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return function(self._env, with_fresh_modules(self._code), *arguments)
+    def run(self, function: Any, *arguments: object) -> object:
+        return function(with_fresh_modules(self._job), *arguments)
 
 
-def with_fresh_modules(code: dict[str, Any]) -> dict[str, Any]:
+def with_fresh_modules(job: Job) -> Job:
     """Training changes a module in place. Pickle also copies an extra loss's ties to it."""
-    networks = {name: code[name] for name in code.keys() - {"eval_env"}}
-    if not any(hasattr(network, "state_dict") for network in networks.values()):
-        return code
+    if not any(
+        hasattr(part, "state_dict") for part in [*job.code.modules.values(), job.code.extra_loss]
+    ):
+        return job
     try:
-        return code | pickle.loads(cloudpickle.dumps(networks))
+        copy = pickle.loads(cloudpickle.dumps(job.code._replace(eval_env=None)))
     except Exception as error:
         raise InputError(
             f"your modules cannot be copied for each run ({error}). Pass functions that make them."
         ) from error
+    return job._replace(code=copy._replace(eval_env=job.code.eval_env))

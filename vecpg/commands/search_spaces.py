@@ -1,11 +1,20 @@
 """What `vecpg sweep` varies, and over which ranges."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from vecpg.config.options import OPTIONS, Config
+from vecpg.config.algorithms import algorithms_taking
+from vecpg.config.options import Config
+from vecpg.config.origins import Settings
 
 if TYPE_CHECKING:
+    from optuna import Trial
+    from optuna.distributions import CategoricalDistribution, FloatDistribution
+
     from vecpg.policy.policy import Policy
+
+SearchSpace = dict[str, "CategoricalDistribution | FloatDistribution"]  # by option
+Point = dict[str, float]  # in a search space
 
 # These matter by their distance from 1, so the search is over 1 minus the option.
 _COMPLEMENTS = "gamma", "gae_lambda"
@@ -16,7 +25,7 @@ _LOG_RANGES = {
     "gae_lambda": (0.01, 0.3),
     "initial_std": (0.1, 1.5),
 }
-_CHOICES: dict[str, list[Any]] = {
+_CHOICES: dict[str, list[float]] = {
     "ent_coef": [0.0, 0.001, 0.01, 0.03],
     "update_epochs": [2, 4, 10, 20],
     "num_minibatches": [2, 4, 8, 16, 32],
@@ -24,56 +33,61 @@ _CHOICES: dict[str, list[Any]] = {
 }
 
 
-def search_space(config: Config, policy: "Policy", fixed: dict[str, Any]) -> dict[str, Any]:
-    """Optuna's distributions, by option. Each is widened to hold the option's default."""
+def search_space(config: Config, policy: "Policy", fixed: Settings) -> SearchSpace:
+    """A distribution for each option that is not fixed, widened to hold the option's default."""
     from optuna.distributions import CategoricalDistribution, FloatDistribution
 
-    steps = [max(config.num_steps * quarters // 4, 1) for quarters in (1, 2, 4, 8)]
-    least = -(-fixed.get("num_minibatches", 1) // config.num_envs)
-    steps = [own for own in steps if own >= least]
-    choices = _CHOICES | ({} if config.whole_episodes else {"num_steps": steps})
-    least_samples = config.num_envs * fixed.get("num_steps", steps[0])
-    choices["num_minibatches"] = [n for n in choices["num_minibatches"] if n <= least_samples]
-    space: dict[str, Any] = {}
+    # Every rollout must have at least as many samples as minibatches.
+    min_steps = -(-fixed.get("num_minibatches", 1) // config.num_envs)
+    lengths = [max(config.num_steps * quarters // 4, 1) for quarters in (1, 2, 4, 8)]
+    lengths = [length for length in lengths if length >= min_steps]
+    min_samples = config.num_envs * fixed.get("num_steps", lengths[0])
+    choices = dict(_CHOICES)
+    choices["num_minibatches"] = [n for n in _CHOICES["num_minibatches"] if n <= min_samples]
+    if not config.whole_episodes:
+        choices["num_steps"] = [*lengths]
+
+    space: SearchSpace = {}
     for name, (low, high) in _LOG_RANGES.items():
-        default = _point(name, config) or low
+        default = _coordinate(name, config) or low
         space[name] = FloatDistribution(min(low, default), max(high, default), log=True)
     for name, values in choices.items():
-        space[name] = CategoricalDistribution(sorted({*values, _point(name, config)}))
-    is_idle = policy.actor.log_std is None or config.init_from
+        space[name] = CategoricalDistribution(sorted({*values, _coordinate(name, config)}))
+    if policy.actor.log_std is None or config.init_from:
+        del space["initial_std"]
     return {
-        name: own
-        for name, own in space.items()
-        if config.algo in OPTIONS[name].metadata["algos"]
-        and name not in fixed
-        and not (name == "initial_std" and is_idle)
+        name: distribution
+        for name, distribution in space.items()
+        if name not in fixed and config.algo in algorithms_taking(name)
     }
 
 
-def suggest(trial: Any, space: dict[str, Any]) -> dict[str, Any]:
+def suggest(trial: "Trial", space: SearchSpace) -> Point:
     """The point that the trial's sampler picks."""
-    return {
-        name: trial.suggest_categorical(name, values.choices)
-        if hasattr(values, "choices")
-        else trial.suggest_float(name, values.low, values.high, log=values.log)
-        for name, values in space.items()
-    }
+    from optuna.distributions import FloatDistribution
+
+    for name, values in space.items():
+        if isinstance(values, FloatDistribution):
+            trial.suggest_float(name, values.low, values.high, log=values.log)
+        else:
+            trial.suggest_categorical(name, values.choices)
+    return trial.params
 
 
-def defaults_in(space: dict[str, Any], config: Config) -> dict[str, Any]:
-    return {name: max(_point(name, config), getattr(own, "low", 0)) for name, own in space.items()}
+def default_point(space: SearchSpace, config: Config) -> Point:
+    return {name: max(_coordinate(name, config), getattr(space[name], "low", 0)) for name in space}
 
 
-def to_options(point: dict[str, Any]) -> dict[str, Any]:
+def to_options(point: Mapping[str, float]) -> dict[str, float]:
     """Rounded to three digits, so that what ran is what the user reads."""
 
-    def option(name: str, value: Any) -> Any:
+    def option(name: str, value: float) -> float:
         value = float(f"{value:.3g}") if isinstance(value, float) else value
         return round(1 - value, 8) if name in _COMPLEMENTS else value
 
     return {name: option(name, value) for name, value in point.items()}
 
 
-def _point(name: str, config: Config) -> Any:
-    value = getattr(config, name)
+def _coordinate(name: str, config: Config) -> float:
+    value: float = getattr(config, name)
     return 1 - value if name in _COMPLEMENTS else value

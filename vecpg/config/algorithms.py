@@ -61,5 +61,6 @@ ALGORITHMS = {
 
 
 def algorithms_taking(option: str) -> tuple[str, ...]:
+    """Those that list the option, or all of them if none does."""
     named = tuple(name for name, algorithm in ALGORITHMS.items() if option in algorithm.options)
     return named or tuple(ALGORITHMS)

@@ -1,9 +1,10 @@
-"""Which device trains: by rule, from what the job is like."""
+"""Choosing the device and the engine, by rule, from what the job is like."""
 
 from itertools import pairwise
 from typing import NamedTuple
 
 from vecpg.config.options import Config
+from vecpg.errors import InputError
 from vecpg.system.distributed import local_rank
 
 # A step on a GPU costs about 1.5 ms of launches whatever its size. In that time one core does this
@@ -16,7 +17,7 @@ class JobTraits(NamedTuple):
     """What is known of a job beside its options. Before the envs are open, that is little."""
 
     gpus: int = 0
-    needs_torch: str | None = None  # what in the job does, if anything
+    needs_torch: str | None = None  # what in the job needs the torch engine, if anything does
     images: bool = False
     continuous: bool = False
     steps_together: bool = False  # actor and critic share weights, or an extra loss
@@ -37,9 +38,23 @@ def best_device(config: Config, traits: JobTraits) -> tuple[str, str]:
         return "cpu", "compiled code runs there"
     if traits.images:
         return "cuda", "convolutions"
-    sizes = config.hidden_sizes
-    work = traits.multiply_adds_per_row or 2 * sum(a * b for a, b in pairwise(sizes))
+    work = traits.multiply_adds_per_row or 2 * sum(a * b for a, b in pairwise(config.hidden_sizes))
     minibatch = config.num_envs * config.num_steps // config.num_minibatches
     if work * minibatch > _WORK_PER_CORE * min(config.cores, _MAX_CORES):
         return "cuda", "large minibatches"
     return "cpu", "steps this small would wait on a GPU's launches"
+
+
+def choose_engine(config: Config, traits: JobTraits) -> str:
+    """What `--engine auto` takes; or the engine that was named, if it can do the job."""
+    needs_torch = traits.needs_torch or ("memory" if config.memory != "none" else None)
+    if config.cuda_graphs and config.device == "cpu":
+        raise InputError("--cuda-graphs needs --device cuda")
+    if config.engine == "compiled" and (needs_torch or config.device != "cpu"):
+        raise InputError(
+            "--engine compiled runs on the CPU, and trains plain MLPs. Use --engine torch for "
+            f"{needs_torch or config.device}."
+        )
+    if config.engine != "auto":
+        return config.engine
+    return "torch" if needs_torch or config.device != "cpu" else "compiled"

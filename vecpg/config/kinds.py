@@ -6,18 +6,27 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
+
+from vecpg.errors import InputError
+
+Wrapper = str | Callable[..., object]  # an import path, or a function of the env
 
 
 class Kind(NamedTuple):
     expected: str  # completes "must be ..."
     accepts: Callable[[Any], bool]
-    convert: Callable[[Any], Any]
-    argparse: dict[str, Any]
+    convert: Callable[[Any], object]
+    argparse: dict[str, Any]  # the arguments of `add_argument`
+
+    def check(self, flag: str, value: object) -> Any:
+        if not self.accepts(value):
+            raise InputError(f"{flag} must be {self.expected}; got {value!r}")
+        return self.convert(value)
 
 
 def whole(low: int, high: int) -> Kind:
-    def accepts(value: Any) -> bool:
+    def accepts(value: object) -> bool:
         return _is_number(value) and low <= value <= high and value == int(value)
 
     expected = f"a whole number from {low:,} to {high:,}"
@@ -25,7 +34,7 @@ def whole(low: int, high: int) -> Kind:
 
 
 def number(low: float, high: float = math.inf, *, above: bool = False) -> Kind:
-    def accepts(value: Any) -> bool:
+    def accepts(value: object) -> bool:
         in_range = _is_number(value) and low <= value <= high and math.isfinite(value)
         return in_range and not (above and value == low)
 
@@ -40,30 +49,30 @@ def one_of(*choices: str) -> Kind:
 
 
 def matching(pattern: str, expected: str, metavar: str) -> Kind:
-    def accepts(value: Any) -> bool:
+    def accepts(value: object) -> bool:
         return re.fullmatch(pattern, str(value)) is not None
 
     return Kind(expected, accepts, str, {"metavar": metavar})
 
 
-def several(kind: Kind, most: int) -> Kind:
-    def accepts(value: Any) -> bool:
-        return (
-            isinstance(value, list | tuple) and len(value) <= most and all(map(kind.accepts, value))
-        )
+def several(kind: Kind, max_length: int) -> Kind:
+    def accepts(value: object) -> bool:
+        if not isinstance(value, list | tuple):
+            return False
+        return len(value) <= max_length and all(map(kind.accepts, value))
 
-    def convert(values: Iterable[Any]) -> tuple[Any, ...]:
+    def convert(values: Iterable[object]) -> tuple[object, ...]:
         return tuple(map(kind.convert, values))
 
-    expected = f"a list of up to {most} entries, each {kind.expected}"
+    expected = f"a list of up to {max_length} entries, each {kind.expected}"
     return Kind(expected, accepts, convert, kind.argparse | {"nargs": "*"})
 
 
-def _is_wrapper(value: Any) -> bool:
+def _is_wrapper(value: object) -> bool:
     return callable(value) or isinstance(value, str)
 
 
-def literal(text: str) -> Any:
+def literal(text: str) -> object:
     """The number, truth value, None or container that `text` spells; otherwise the text itself."""
     words = {"true": True, "false": False, "none": None, "null": None}
     try:
@@ -72,17 +81,17 @@ def literal(text: str) -> Any:
         return text
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, Integral | Real) and not isinstance(value, bool)
 
 
-def _are_keywords(value: Any) -> bool:
+def _are_keywords(value: object) -> bool:
     if isinstance(value, Mapping):
         return all(isinstance(key, str) for key in value)
     return isinstance(value, list) and all(re.match(r"\w+=", str(pair)) for pair in value)
 
 
-def _keywords(value: Any) -> dict[str, Any]:
+def _keywords(value: Mapping[str, object] | list[str]) -> dict[str, object]:
     if isinstance(value, Mapping):
         return dict(value)
     return {key: literal(text) for key, text in (pair.split("=", 1) for pair in value)}
@@ -103,7 +112,9 @@ RUN_OR_SWITCH = Kind(
     {"metavar": "RUN_DIR", "nargs": "?", "const": True},
 )
 KEY = Kind("a key", lambda value: isinstance(value, str | Integral), str, {"metavar": "KEY"})
-WRAPPER = Kind("an import path or a function", _is_wrapper, lambda own: own, {"metavar": "PATH"})
+WRAPPER = Kind(
+    "an import path or a function", _is_wrapper, lambda value: value, {"metavar": "PATH"}
+)
 KEYWORDS = Kind(
     "KEY=VALUE pairs, or a dict",
     _are_keywords,

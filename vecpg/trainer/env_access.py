@@ -15,19 +15,19 @@ from vecpg.system.files import Archive, require
 _STATES = "envs/states"
 
 
-class Changes:
+class EnvChanges:
     """What the caller did to the envs, as far as it can be done again."""
 
     def __init__(self) -> None:
-        self.attributes: dict[str, Any] = {}
+        self.attributes: dict[str, object] = {}
         self.calls: list[str] = []  # of methods that take arguments or return nothing
-        self.states: Any = None  # of compiled envs, once the caller has had them
+        self.states: np.ndarray | None = None  # of compiled envs, once the caller has had them
         self._dropped: list[str] = []
 
     def replay(self, envs: Any) -> list[str]:
         """Repeat the changes on new envs. Returns those that are lost."""
-        dropped, self._dropped = [*self._dropped, *(f'call("{name}")' for name in self.calls)], []
-        self.calls = []
+        dropped = [*self._dropped, *(f'call("{name}")' for name in self.calls)]
+        self._dropped, self.calls = [], []
         for name, values in list(self.attributes.items()):
             try:
                 one_each(values, envs.num_envs)
@@ -43,13 +43,13 @@ class Changes:
                 self.states = None
         return dropped
 
-    def stored(self, is_alone: bool) -> Archive:
-        """Files hold no code, so only literals. One rank's values may not suit the others."""
+    def to_archive(self, is_only_rank: bool) -> Archive:
+        """Only literals, as files hold no code; and nothing of one rank's among several."""
         texts = {
-            name: _literal(value) if is_alone else None for name, value in self.attributes.items()
+            name: _literal(value) if is_only_rank else None
+            for name, value in self.attributes.items()
         }
-        has_states = self.states is not None and is_alone
-        arrays = {_STATES: self.states} if has_states else {}
+        arrays = {_STATES: self.states} if self.states is not None and is_only_rank else {}
         return Archive({"attributes": texts, "calls": self.calls}, arrays)
 
     def restore(self, stored: Archive) -> None:
@@ -66,57 +66,67 @@ class Changes:
 class EnvAccess:
     """Gymnasium's `call`, `get_attr` and `set_attr`, and any other attribute of the envs."""
 
-    _current: Callable[[], Any]
-    _changes: Changes
+    _current: Callable[[], object]
+    _changes: EnvChanges
 
-    def __init__(self, current: Callable[[], Any], changes: Changes) -> None:
+    def __init__(self, current: Callable[[], object], changes: EnvChanges) -> None:
         vars(self).update(_current=current, _changes=changes)
 
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        results = self._envs().call(name, *args, **kwargs)
+    def call(self, name: str, /, *args: object, **kwargs: object) -> tuple[object, ...]:
+        results = self._single_envs().call(name, *args, **kwargs)
         is_command = args or kwargs or all(result is None for result in results)
         if is_command and name not in self._changes.calls:
             self._changes.calls.append(name)
         return results
 
-    def set_attr(self, name: str, values: Any) -> None:
-        envs = self._envs()
+    def get_attr(self, name: str) -> tuple[object, ...]:
+        return self._single_envs().get_attr(name)
+
+    def set_attr(self, name: str, values: object) -> None:
+        envs = self._single_envs()
         one_each(values, envs.num_envs)
         envs.set_attr(name, values)
         self._changes.attributes.pop(name, None)  # to keep them in the order of setting
         self._changes.attributes[name] = values
 
     @property
-    def states(self) -> Any:
-        self._changes.states = self._envs().states
-        return self._changes.states
+    def states(self) -> np.ndarray:
+        states: np.ndarray = self._envs().states
+        self._changes.states = states
+        return states
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: np.ndarray) -> None:
         if name == "states":
             self.states[...] = value
         else:
             setattr(self._envs(), name, value)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._envs(), name)
 
+    def _single_envs(self) -> Any:
+        if not hasattr(envs := self._envs(), "call"):
+            raise InputError(
+                "a native vector env has no single envs to reach. Pass vectorization='workers' or "
+                "'sync'."
+            )
+        return envs
+
     def _envs(self) -> Any:
-        if (envs := self._current()) is None:
-            raise InputError("these envs are closed")
-        return _reachable(envs)
+        return _reachable(self._current())
 
 
-def _reachable(envs: Any) -> Any:
+def _reachable(envs: object) -> Any:
     return envs.envs if isinstance(envs, VectorAdapter) else envs
 
 
-def _literal(value: Any) -> str | None:
+def _literal(value: object) -> str | None:
     """Text that reads back as the value, if there is any."""
 
-    def plain(entry: Any) -> Any:
-        if type(entry) in (list, tuple):
+    def plain(entry: object) -> object:
+        if type(entry) is list or type(entry) is tuple:
             return type(entry)(map(plain, entry))
         return entry.item() if isinstance(entry, np.generic) else entry
 

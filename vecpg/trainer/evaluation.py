@@ -1,13 +1,13 @@
 """Evaluation: fresh episodes of `policy.act` on the real env."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from vecpg.config.kinds import Wrapper
 from vecpg.config.options import check_option, check_options
 from vecpg.envs.adapters.autoreset import adapt
 from vecpg.envs.adapters.other_libraries import GymApiAdapter, is_batched
@@ -28,20 +28,29 @@ MAX_ENVS_AT_ONCE = 32
 
 
 class Evaluation(float):
-    """The mean return. `returns` and `lengths` have an entry for each episode."""
+    """The mean return of some episodes, as a float with their details.
 
-    returns: NDArray[np.float64]
-    lengths: NDArray[np.int64]
-    capped: int  # episodes that were stopped at STEP_CAP
-    infos: dict[str, float]  # the means of the numbers that the env reported as episodes ended
+    Attributes:
+        returns: Each episode's return.
+        lengths: Each episode's number of steps.
+        capped: How many were stopped after 10,000 steps, because the env has no time limit.
+        infos: The means of the numbers that the env reported as episodes ended.
+    """
 
-    def __new__(cls, returns: Any, lengths: Any, capped: int, infos: Any) -> "Evaluation":
+    returns: np.ndarray
+    lengths: np.ndarray
+    capped: int
+    infos: dict[str, float]
+
+    def __new__(
+        cls, returns: np.ndarray, lengths: np.ndarray, capped: int, infos: dict[str, float]
+    ) -> Self:
         self = super().__new__(cls, np.mean(returns))
         self.returns, self.lengths, self.capped, self.infos = returns, lengths, capped, infos
         return self
 
-    def __getnewargs__(self) -> Any:
-        return self.returns, self.lengths, self.capped, self.infos
+    def __reduce__(self) -> tuple[object, ...]:
+        return Evaluation, (self.returns, self.lengths, self.capped, self.infos)
 
     def describe(self) -> str:
         success = f"; success {self.infos['is_success']:.0%}" if "is_success" in self.infos else ""
@@ -54,29 +63,41 @@ class Evaluation(float):
 
 def evaluate(
     policy: Policy,
-    env: Any,
+    env: object,
     episodes: int = 20,
     *,
     seed: int = 0,
     sample: bool = False,
-    env_kwargs: dict[str, Any] | None = None,
-    wrappers: Sequence[Any] = (),
+    env_kwargs: Mapping[str, object] | None = None,
+    wrappers: Sequence[Wrapper] = (),
     max_episode_steps: int | None = None,
     num_envs: int = MAX_ENVS_AT_ONCE,
     native: bool = False,
     autoreset: str | None = None,
     timeout_key: str | None = None,
 ) -> Evaluation:
-    """Play `episodes` episodes on an id, one or several env functions, an env or a vector env.
+    """Play fresh episodes with a policy, and return their mean return.
 
-    Actions are the most likely ones, or with `sample` drawn as in training. Episode i is seeded by
-    `seed` and i, apart from every seed that training uses. Up to `num_envs` envs are made; with
-    `native`, as the id's own vector env. An env that is passed in stays open. Where the env
-    records its episodes under other wrappers, the returns are those that it records.
+    Where the env records its episodes under other wrappers, the returns are those that it records.
+
+    Args:
+        policy: The policy. It is not changed.
+        env: An id, a function that makes an env, a list of such functions, an env or a vector env.
+            One that is already made stays open.
+        episodes: How many episodes to play.
+        seed: Seeds episode i together with i, apart from every seed that training uses.
+        sample: Whether to draw actions as training does, instead of taking the most likely ones.
+        env_kwargs: Arguments for the env's constructor.
+        wrappers: Wrappers around each env, innermost first, as import paths or functions.
+        max_episode_steps: The time limit, if not the env's own.
+        num_envs: At most this many envs are made.
+        native: Whether to make them as the id's own vector env.
+        autoreset: The autoreset mode of a vector env that states none.
+        timeout_key: The key of infos that marks a timeout in an env with one `done` flag.
     """
     episodes, seed = check_option("eval_episodes", episodes), check_option("seed", seed)
-    own = {"autoreset": autoreset, "wrappers": wrappers, "timeout_key": timeout_key}
-    check_options(own | {"max_episode_steps": max_episode_steps})
+    check_options({"autoreset": autoreset, "wrappers": wrappers, "timeout_key": timeout_key})
+    check_options({"max_episode_steps": max_episode_steps})
     if not episodes:
         raise InputError("evaluation needs at least one episode")
     if is_made(env) and (env_kwargs or wrappers):
@@ -93,13 +114,14 @@ def evaluate(
         return play(policy, envs, episodes, seed, limit, sample)
 
 
-def is_made(env: Any) -> bool:
+def is_made(env: object) -> bool:
+    """Whether this is an env or a vector env, and not a way to make one."""
     return hasattr(env, "step") and not callable(env)
 
 
 @contextmanager
 def opened(
-    env: Any,
+    env: object,
     count: int,
     native: bool,
     autoreset: str | None,
@@ -125,10 +147,11 @@ def opened(
             yield group
 
 
-def envs_at_once(env: Any, episodes: int, most: int) -> int:
+def envs_at_once(env: object, episodes: int, max_envs: int) -> int:
+    """The fewest envs that play the episodes in as few rounds as `max_envs` would."""
     if isinstance(env, EnvSource) and env.size:  # they may all differ, so each one counts
         return min(env.size, episodes)
-    rounds = -(-episodes // min(most, MAX_ENVS_AT_ONCE))
+    rounds = -(-episodes // min(max_envs, MAX_ENVS_AT_ONCE))
     return -(-episodes // rounds)
 
 
@@ -149,16 +172,18 @@ def play(
     """Play in rounds of one episode per env. Taking the first to finish would favour short ones."""
     require_fit(policy, envs.description, limit)
     limit = limit or envs.description.time_limit or policy.time_limit
-    player, rounds = _Player(policy, envs, limit or STEP_CAP), []
-    player.rng = np.random.default_rng([seed, 3]) if sample else None
-    first_seed = env_seed(seed, evaluation=True)
-    with torch_threads(1), RngStreams(first_seed + SEED_OFFSET_BETWEEN).in_effect():
-        for done in range(0, episodes, envs.num_envs):
-            rounds.append(player.round(episodes - done, first_seed + done))
-    returns, lengths, stopped = (
-        np.concatenate(part)[:episodes] for part in zip(*rounds, strict=True)
+    rng = np.random.default_rng([seed, 3]) if sample else None
+    player, first_seed = (
+        _Player(policy, envs, limit or STEP_CAP, rng),
+        env_seed(seed, evaluation=True),
     )
-    capped = 0 if limit else int(stopped.sum())
+    with torch_threads(1), RngStreams(first_seed + SEED_OFFSET_BETWEEN).in_effect():
+        starts = range(0, episodes, envs.num_envs)
+        rounds = [player.play_round(episodes - done, first_seed + done) for done in starts]
+    returns, lengths, unfinished = (
+        np.concatenate(column)[:episodes] for column in zip(*rounds, strict=True)
+    )
+    capped = 0 if limit else int(unfinished.sum())
     if capped:
         warnings.warn(
             f"{capped} of {episodes} evaluation episodes were stopped at the cap of {STEP_CAP:,} "
@@ -168,13 +193,23 @@ def play(
     return Evaluation(returns, lengths, capped, player.info_sums.means())
 
 
+class _Round(NamedTuple):
+    """An entry for each env."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    unfinished: np.ndarray  # whether the limit, and not the env, ended the episode
+
+
 class _Player:
-    def __init__(self, policy: Policy, envs: Envs, limit: int) -> None:
-        self._policy, self._envs, self._limit = policy, envs, limit
-        self.rng: np.random.Generator | None = None
+    def __init__(
+        self, policy: Policy, envs: Envs, limit: int, rng: np.random.Generator | None
+    ) -> None:
+        self._policy, self._envs, self._limit, self._rng = policy, envs, limit, rng
         self.info_sums = InfoSums()
 
-    def round(self, wanted: int, seed: int) -> tuple[Any, Any, Any]:
+    def play_round(self, wanted: int, seed: int) -> _Round:
+        """Play one episode in each of the first `wanted` envs."""
         envs, codec = self._envs, self._policy.observation_codec
         returns, lengths = np.zeros(envs.num_envs), np.zeros(envs.num_envs, np.int64)
         running = playing = np.arange(envs.num_envs) < wanted
@@ -184,29 +219,29 @@ class _Player:
             try:
                 codec.write(observations, rows, origin, codec.actor_parts)
                 allowed = self._allowed(masks, playing)
-            except BadEnvOutput as misfit:
-                raise misfit.in_batch_from(0) from None
+            except BadEnvOutput as error:
+                raise error.in_batch_from(0) from None
             codec.write_time(self._limit - lengths, rows)
             if not (finite := codec.are_finite(rows)).all():
                 raise not_finite(int(finite.argmin()), "an observation")
-            actions = self._policy.act_on_rows(rows, allowed, self.rng)
+            actions = self._policy.act_on_rows(rows, allowed, self._rng)
             observations, masks, rewards, valid, episode_ends = envs.step(actions, playing)
             returns += rewards
             lengths += playing if valid is None else valid
             if episode_ends:
-                running = running > (episode_ends.terminated | episode_ends.truncated)
+                running = running & ~(episode_ends.terminated | episode_ends.truncated)
                 self.info_sums.merge(episode_ends.info_sums)
             playing = running & (lengths < self._limit)
         if not np.isfinite(returns).all():
             raise not_finite(int(np.isfinite(returns).argmin()), "a reward")
-        return returns, lengths, running
+        return _Round(returns, lengths, running)
 
-    def _allowed(self, masks: Any, playing: NDArray[np.bool_]) -> Any:
+    def _allowed(self, masks: object, playing: np.ndarray) -> np.ndarray | None:
         if not self._policy.observation_codec.mask_size:
             return None
         if masks is None:
             raise InputError("the policy was trained with action masks, and this env gives none")
         flags = self._policy.action_codec.flat_masks(masks, len(playing))
-        if (stuck := playing > self._policy.action_codec.allows_something(flags)).any():
+        if (stuck := playing & ~self._policy.action_codec.allows_something(flags)).any():
             raise no_action_allowed(int(stuck.argmax()))
         return flags

@@ -1,8 +1,7 @@
 """A run's evaluations: the periodic ones, and the last."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
 from vecpg.config.options import flag
 from vecpg.envs.adapters.async_vector_env import FORKS
@@ -14,6 +13,7 @@ from vecpg.errors import EnvError, InputError
 from vecpg.rollout.workers.placement import named_workers, place
 from vecpg.rollout.workers.pool import WorkerPool
 from vecpg.trainer.evaluation import Evaluation, envs_at_once, is_made, opened, play, require_fit
+from vecpg.trainer.job import Job
 from vecpg.trainer.setup import Setup
 
 # The best policy is picked on other episodes than those that the run finally reports.
@@ -21,56 +21,56 @@ _PERIODIC_SEEDS = 1 << 32
 
 
 class Evaluator:
-    def __init__(self, setup: Setup, env: Any, eval_env: Any) -> None:
+    def __init__(self, setup: Setup, job: Job) -> None:
         self._setup, self._config, config = setup, setup.config, setup.config
         self._seed = config.seed if config.eval_seed is None else config.eval_seed
-        self._is_separate = eval_env is not None or bool(config.eval_env_id)
+        self._is_separate = setup.has_eval_env or bool(config.eval_env_id)  # from the training env
         self._stack = ExitStack()
-        self._envs: Envs | None = None
-        self._source: Any = eval_env if self._is_separate else env
+        self._periodic_envs: Envs | None = None
+        self._source = job.code.eval_env if self._is_separate else job.env
         if is_made(self._source):
             self._limit = config.eval_max_episode_steps
-            self._check_made(eval_env is env or not self._is_separate)
+            self._check_made(is_in_training=self._source is job.env)
         else:
-            masked = bool(setup.policy.observation_codec.mask_size)
-            source = EnvSource.for_evaluation(env, config, eval_env)
-            self._source, self._limit = (
-                source.evaluating(self._seed, masked),
-                source.max_episode_steps,
-            )
+            source = EnvSource.for_evaluation(job.env, config, job.code.eval_env)
+            self._source = source.evaluating(self._seed, bool(setup.mask_source))
+            self._limit = source.max_episode_steps
         self._count = envs_at_once(self._source, config.eval_episodes or 1, config.num_envs)
         self._check_early()
 
-    def in_passing(self) -> Evaluation:
+    def periodic(self) -> Evaluation:
         """On envs of its own, which stay open for the next time. All ranks get the result."""
-        seed = self._seed + _PERIODIC_SEEDS
-        evaluation: Evaluation = self._setup.process_group.on_rank_zero(
-            lambda: self._play(self._kept_open(), seed)
-        )
-        return evaluation
+        seed, process_group = self._seed + _PERIODIC_SEEDS, self._setup.process_group
+        return process_group.on_rank_zero(lambda: self._play(self._kept_open(), seed))
 
-    def at_end(self) -> Evaluation:
-        training, source = self._setup.envs, self._source
+    def final(self) -> Evaluation:
+        """It closes the training envs first, as a simulator may allow no others beside them."""
+        training = self._setup.envs
         self.close()
-        if source is training.source:
-            with use_true_score(source):
+        if self._source is training.source:
+            with use_true_score(self._source):
                 return self._play(training.current, self._seed)
-        workers, was_auto = training.choices["num_workers"], training.are_in_auto_workers
+        workers, was_auto = training.config.num_workers, training.are_in_auto_workers
         training.close()
         with ExitStack() as stack:
             with self._explaining_failure(training_is_open=False):
-                if not workers or self._is_separate or source.prefers_native or self._count == 1:
-                    envs = stack.enter_context(self._opened(self._count))
-                elif was_auto:
-                    placed = place(source, self._count, min(workers, self._count), in_loop=False)
-                    envs = stack.enter_context(closing(placed.envs))
-                else:
-                    envs = stack.enter_context(closing(self._in_workers(self._count)))
+                envs = stack.enter_context(self._final_envs(workers, was_auto))
             return self._play(envs, self._seed)
 
     def close(self) -> None:
-        self._envs = None
+        self._periodic_envs = None
         self._stack.close()
+
+    def _final_envs(self, workers: int | None, was_auto: bool) -> AbstractContextManager[Envs]:
+        """In workers if training had them, and evaluation takes several envs of the same kind."""
+        source, count = self._source, self._count
+        if not (workers and isinstance(source, EnvSource)):
+            return self._opened(count)
+        if self._is_separate or source.prefers_native or count == 1:
+            return self._opened(count)
+        if was_auto:
+            return closing(place(source, count, min(workers, count), in_loop=False).envs)
+        return closing(self._in_workers(source, count))
 
     def _check_early(self) -> None:
         """Find out now, and not after training, whether the evaluation's options can work."""
@@ -118,36 +118,31 @@ class Evaluator:
                     "short. For eval_every and target_return, pass a separate eval_env=."
                 )
 
-    def _kept_open(self) -> Any:
-        self._envs = self._envs or self._stack.enter_context(self._opened(self._count))
-        return self._envs
+    def _kept_open(self) -> Envs:
+        if self._periodic_envs is None:
+            self._periodic_envs = self._stack.enter_context(self._opened(self._count))
+        return self._periodic_envs
 
-    @contextmanager
-    def _opened(self, count: int) -> Iterator[Envs]:
-        config, source = self._config, self._source
-        if self._is_one_per_process and not (is_made(source) or source.prefers_native):
-            with closing(self._in_workers(count)) as workers:
-                yield workers
-            return
-        native = config.vectorization == "native" and not self._is_separate
-        native = native and not getattr(source, "wrappers", ())
-        declared = config.autoreset if native else None
-        if is_made(source):
-            declared = stated_mode(source) or config.autoreset
-        with opened(
-            source, count, native, declared, config.timeout_key, self._setup.policy
-        ) as envs:
-            yield envs
+    def _opened(self, count: int) -> AbstractContextManager[Envs]:
+        config, source, policy = self._config, self._source, self._setup.policy
+        if not isinstance(source, EnvSource):
+            autoreset = stated_mode(source) or config.autoreset
+            return opened(source, count, False, autoreset, config.timeout_key, policy)
+        if self._is_one_per_process and not source.prefers_native:
+            return closing(self._in_workers(source, count))
+        native = config.vectorization == "native" and not (self._is_separate or source.wrappers)
+        autoreset = config.autoreset if native else None
+        return opened(source, count, native, autoreset, config.timeout_key, policy)
 
     @property
     def _is_one_per_process(self) -> bool:
         return self._config.has_process_per_env and not is_made(self._setup.envs.source)
 
-    def _in_workers(self, count: int) -> Any:
+    def _in_workers(self, source: EnvSource, count: int) -> WorkerPool:
         workers = count if self._is_one_per_process else min(self._config.num_workers or 1, count)
         if self._config.vectorization == "async" and FORKS:  # as training's processes were
-            return WorkerPool(self._source, count, workers, fork=True)
-        return named_workers(self._source, count, workers)
+            return WorkerPool(source, count, workers, fork=True)
+        return named_workers(source, count, workers)
 
-    def _play(self, envs: Any, seed: int) -> Evaluation:
+    def _play(self, envs: Envs, seed: int) -> Evaluation:
         return play(self._setup.policy, envs, self._config.eval_episodes, seed, self._limit)

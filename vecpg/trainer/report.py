@@ -1,7 +1,7 @@
 """What a trainer tells its user after some updates."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from vecpg.system.files import are_counts, are_numbers, require
 
@@ -11,9 +11,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Report:
-    """Counts and times are totals so far. Episode means are of those that ended since the last
-    report, and None if none did. `losses` are those of the latest update; `timeouts` and the
-    envs' own `infos` are since the last report. `evaluation` is there if a periodic one was due."""
+    """The state of a run after some updates. Counts and times are totals so far.
+
+    Attributes:
+        episodic_return: The mean over the episodes that ended since the last report, or None.
+        episodic_length: The mean length of those episodes, or None.
+        learning_rate: The actor's, in the latest update.
+        losses: Those of the latest update.
+        timeouts: Since the last report: their share of the episodes, and how far the inexact
+            treatments would have moved the value targets.
+        infos: The means of the numbers that envs reported as episodes ended, since the last report.
+        evaluation: The periodic evaluation, if one was due.
+    """
 
     steps: int = 0
     seconds: float = 0.0
@@ -31,11 +40,14 @@ class Report:
     @classmethod
     def from_stored(cls, fields: dict[str, Any]) -> "Report":
         report = cls(**fields)
-        counts = report.steps, report.gradient_steps
-        counts += report.episodes_terminated, report.episodes_truncated  # type: ignore[assignment]
-        is_sound = report.evaluation is None and are_counts(*counts)
-        is_sound = is_sound and are_numbers(report.seconds, least=0)
-        require(is_sound and are_numbers(*report.metrics.values()), "its last report")
+        episodes = report.episodes_terminated, report.episodes_truncated
+        is_valid = (
+            report.evaluation is None
+            and are_counts(report.steps, report.gradient_steps, *episodes)
+            and are_numbers(report.seconds, least=0)
+            and are_numbers(*report.metrics.values())
+        )
+        require(is_valid, "its last report")
         return report
 
     @property
@@ -64,6 +76,27 @@ class Report:
             metrics["eval/episodic_return"] = float(evaluation)
             metrics["eval/episodic_length"] = float(evaluation.lengths.mean())
         return {key: value for key, value in metrics.items() if value is not None}
+
+
+class Summary(TypedDict):
+    """What summary.json holds. docs/runs.md explains the keys."""
+
+    env: str
+    steps: int
+    seconds: float
+    steps_per_second: float
+    seconds_by_phase: dict[str, float]
+    gradient_steps: int
+    eval_return: float | None
+    eval_infos: dict[str, float]
+    best_eval_return: float | None
+    episodes_terminated: int
+    episodes_truncated: int
+    timeouts: dict[str, float | None]
+    engine: str
+    vectorization: str
+    device: str
+    ranks: int
 
 
 def timeout_metrics(
