@@ -38,9 +38,7 @@ def test_the_winner_has_the_best_score_and_its_config_repeats_it():
     result = vecpg.sweep("Pendulum-v1", trials=4, seeds_per_trial=1, final_seeds=0, **options)
     scores = [trial.value for trial in result.study.trials]
     assert len(set(scores)) == 4
-    assert trained(None, config=result.config_file, eval_episodes=3, cores=1).evaluation == max(
-        scores
-    )
+    assert trained(None, config=result.config_file, **options).evaluation == max(scores)
 
 
 def test_a_time_budget_cuts_a_trial_short(capsys):

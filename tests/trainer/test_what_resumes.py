@@ -18,12 +18,8 @@ SHORT = {"num_envs": 2, "num_steps": 4, "total_timesteps": 32}
 
 
 class Spaced(gym.Env):
-    def __init__(self, observation_space, action_space, limit=5):
-        self.observation_space, self.action_space, self.limit = (
-            observation_space,
-            action_space,
-            limit,
-        )
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
 
     def reset(self, *, seed=None, options=None):
         self.observation_space.seed(0)
@@ -35,9 +31,8 @@ class Spaced(gym.Env):
 
 def spaced(observations=None, actions=None, limit=5):
     observations = observations or Dict([("a", Box(0, 1, (2,))), ("b", Box(0, 1, (2,)))])
-    return lambda: gym.wrappers.TimeLimit(
-        Spaced(observations, actions or Box(0, 1e-9, (2,))), limit
-    )
+    actions = actions or Box(0, 1e-9, (2,))
+    return lambda: gym.wrappers.TimeLimit(Spaced(observations, actions), limit)
 
 
 @pytest.mark.parametrize(
