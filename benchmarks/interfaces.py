@@ -1,31 +1,47 @@
-"""How long each command and public function takes, on small and on large inputs."""
+"""How long each command and public function takes, on small and on large inputs.
+
+vecpg and Stable-Baselines3 get the same env, network and work, and the same warm-up and timing.
+"""
 
 import json
-import statistics
 import tempfile
-import timeit
-from collections.abc import Callable
-from contextlib import chdir
+from collections.abc import Callable, Iterator
+from contextlib import chdir, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 
 import vecpg
-from benchmarks.harness import print_header, print_machine, print_row, run_python
+from benchmarks.harness import (
+    at_each_thread_count,
+    print_header,
+    print_machine,
+    print_row,
+    run_python,
+    scratch_trainer,
+    seconds_per_call,
+)
+from benchmarks.sides.with_vecpg import options_for
+from benchmarks.workloads import Workload
 from vecpg.runs.folder import read_metrics
 from vecpg.system.run_files import METRICS_FILE
 
 QUIET = {"quiet": True, "curves": False, "eval_episodes": 0}
+EPISODES, EVALUATION_ENVS = 100, 25
+MANY_REPORTS = 200_000
+
+Job = Callable[[], object]
+Jobs = Iterator[tuple[str, Job]]  # with their rows' names; each is valid until the next is taken
 
 
-class Wide(gym.Env):
-    observation_space, action_space = gym.spaces.Box(-9, 9, (10_000,)), gym.spaces.Discrete(2)
+class WideEnv(gym.Env):
+    """An env that costs almost nothing, and has 10,000 features."""
+
+    observation_space = gym.spaces.Box(-9, 9, (10_000,))
+    action_space = gym.spaces.Discrete(2)
     table = np.random.default_rng(0).normal(size=(64, 10_000)).astype(np.float32)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -37,80 +53,104 @@ class Wide(gym.Env):
         return self.table[row], float(action == row % 2), row == 0, False, {}
 
 
-def seconds(function: Callable[[], Any], calls: int = 1) -> float:
-    return statistics.median(timeit.repeat(function, number=calls, repeat=3)) / calls
+gym.register("Wide-v0", WideEnv, disable_env_checker=True)  # it would object to the shared table
+
+# Under "sync" vecpg steps gymnasium's own envs one by one, as SB3's DummyVecEnv does.
+_CARTPOLE = Workload("CartPole-v1", (16, 128, 4, 8), "sync", 2, target=0, steps_to_learn=0)
+# By row: the workload, and the hidden layers.
+TRAINING = {
+    "4,096 PPO steps on gymnasium's CartPole, 8 layers of 48": (_CARTPOLE, [48] * 8),
+    "4,096 PPO steps on gymnasium's CartPole, 1000x1000": (_CARTPOLE, [1000, 1000]),
+    "4,096 PPO steps on 10,000 features": (_CARTPOLE._replace(env_id="Wide-v0"), [64, 64]),
+}
+_rng = np.random.default_rng(0)
+OBSERVATIONS = {
+    "`policy.act` on one observation": _rng.standard_normal(4, np.float32),
+    "`policy.act` on 100,000": _rng.standard_normal((100_000, 4), np.float32),
+}
+LOADING = "`vecpg.load`"
+EVALUATION = f"`vecpg.evaluate`, {EPISODES} episodes of gymnasium's Pendulum"
 
 
-def show(what: str, ours: float, theirs: float | None = None) -> None:
-    def shown(value: float) -> str:
-        scale, unit = next(
-            own for own in [(1, "s"), (1e3, "ms"), (1e6, "µs")] if value * own[0] >= 1
-        )
-        return f"{value * scale:.3g} {unit}"
+def vecpg_jobs(run_dir: Path) -> Jobs:
+    """`run_dir` holds a run on CartPole."""
+    policy = vecpg.load(run_dir)
+    for name, observations in OBSERVATIONS.items():
+        yield name, partial(policy.act, observations)
+    yield LOADING, partial(vecpg.load, run_dir)
 
-    print_row(what, shown(ours), *((shown(theirs), f"{theirs / ours:.1f}") if theirs else "--"))
+    policy = vecpg.train("Pendulum-v1", total_timesteps=1, **QUIET)
+    evaluate = partial(vecpg.evaluate, policy, "Pendulum-v1", EPISODES, num_envs=EVALUATION_ENVS)
+    yield EVALUATION, evaluate
+
+    for name, (workload, sizes) in TRAINING.items():
+        options = options_for(workload)
+        options |= {"hidden_sizes": sizes, "report_steps": workload.steps, "total_timesteps": 10**9}
+        with scratch_trainer(workload.env_id, **options) as trainer:
+            yield name, partial(next, iter(trainer))
 
 
-def functions() -> None:
-    policy = vecpg.load(vecpg.train(run_dir="run", **QUIET).run_dir)
-    model, rng = PPO("MlpPolicy", "CartPole-v1", device="cpu"), np.random.default_rng(0)
-    for what, shape, calls in [("one observation", 4, 2000), ("100,000", (100_000, 4), 2)]:
-        seen = rng.normal(size=shape).astype(np.float32)
-        ours, theirs = partial(policy.act, seen), partial(model.predict, seen, deterministic=True)
-        show(f"`policy.act` on {what}", seconds(ours, calls), seconds(theirs, calls))
-    show("`policy.value` on one", seconds(partial(policy.value, seen[0]), 2000))
+def sb3_jobs() -> Jobs:
+    """The same jobs under the same names."""
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    from benchmarks.sides.with_sb3 import make_envs, make_model
+
+    model = PPO("MlpPolicy", "CartPole-v1", device="cpu")
+    for name, observations in OBSERVATIONS.items():
+        yield name, partial(model.predict, observations, deterministic=True)
     model.save("model")
-    show("`vecpg.load`", seconds(partial(vecpg.load, "run")), seconds(partial(PPO.load, "model")))
-    swinging = vecpg.train("Pendulum-v1", total_timesteps=1, **QUIET)
-    model = PPO("MlpPolicy", envs := make_vec_env("Pendulum-v1", 25), device="cpu")
-    ours = seconds(partial(vecpg.evaluate, swinging, "Pendulum-v1", 100))
-    show(
-        "`vecpg.evaluate`, 100 Pendulum episodes",
-        ours,
-        seconds(partial(evaluate_policy, model, envs, 100)),
-    )
+    yield LOADING, partial(PPO.load, "model", device="cpu")
+
+    pendulum_model = PPO("MlpPolicy", "Pendulum-v1", device="cpu")
+
+    def evaluate() -> None:
+        with closing(make_vec_env("Pendulum-v1", EVALUATION_ENVS)) as envs:
+            evaluate_policy(pendulum_model, envs, EPISODES)
+
+    yield EVALUATION, evaluate
+
+    for name, (workload, sizes) in TRAINING.items():
+        learn = make_model(workload, make_envs(workload), net_arch=sizes).learn
+        yield name, partial(learn, workload.steps, reset_num_timesteps=False)
 
 
-def networks() -> None:
-    cases = [("8 layers of 48", "CartPole-v1", [48] * 8), ("1000x1000", "CartPole-v1", [1000] * 2)]
-    for what, env, sizes in [*cases, ("10,000 features", Wide, [64, 64])]:
-        options = {
-            "algo": "ppo",
-            "hidden_sizes": sizes,
-            "total_timesteps": 4096,
-            "update_epochs": 4,
-        }
-        trainer = vecpg.Trainer(env, **options, **QUIET)
-        own = {
-            "n_steps": 128,
-            "batch_size": 256,
-            "n_epochs": 4,
-            "policy_kwargs": {"net_arch": sizes},
-        }
-        model = PPO("MlpPolicy", make_vec_env(env, 16), device="cpu", **own)
-        theirs = timeit.timeit(partial(model.learn, 4096), number=1)
-        show(f"4,096 PPO steps, {what}", list(trainer)[-1].seconds, theirs)
+def command_jobs(run_dir: Path) -> Jobs:
+    """Whole processes. The last job replaces the run's log by a long one."""
+
+    def command(*arguments: object) -> Job:
+        return partial(run_python, ["-m", "vecpg", *map(str, arguments)])
+
+    yield "`vecpg train --help`", command("train", "--help")
+    yield "`vecpg eval`", command("eval", run_dir)
+    yield "`vecpg export`", command("export", run_dir)
+    reports = read_metrics(run_dir)
+    yield f"`vecpg plot` of {len(reports)} reports", command("plot", run_dir)
+    lines = (json.dumps(reports[-1] | {"steps": step}) + "\n" for step in range(MANY_REPORTS))
+    (run_dir / METRICS_FILE).write_text("".join(lines))
+    yield f"`vecpg plot` of {MANY_REPORTS:,} reports", command("plot", run_dir)
 
 
-def commands() -> None:
-    run = Path("run").absolute()
-    for command in ("train --help", "eval RUN", "export RUN", "plot RUN", "plot RUN "):
-        if command.endswith(" "):
-            line = read_metrics(run)[-1]
-            lines = (json.dumps(line | {"steps": step}) + "\n" for step in range(200_000))
-            (run / METRICS_FILE).write_text("".join(lines))
-        arguments = [str(run) if own == "RUN" else own for own in command.split()]
-        label = f"`vecpg {command.split(' RUN')[0]}`{', 200,000 reports' * command.endswith(' ')}"
-        show(label, seconds(partial(run_python, ["-m", "vecpg", *arguments])))
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.3g} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"
 
 
 def main() -> None:
     print_machine()
-    print_header("what", "vecpg", "Stable-Baselines3", "ratio")
+    print_header("what", "vecpg", "Stable-Baselines3")
+    measure = partial(seconds_per_call, repeats=3)
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        functions()
-        networks()
-        commands()
+        run_dir = Path(folder, "run")
+        vecpg.train("CartPole-v1", run_dir=run_dir, **QUIET)
+        for (name, vecpg_job), (_, sb3_job) in zip(vecpg_jobs(run_dir), sb3_jobs(), strict=True):
+            sb3_seconds = min(at_each_thread_count(partial(measure, sb3_job)))
+            print_row(name, duration(measure(vecpg_job)), duration(sb3_seconds))
+        for name, job in command_jobs(run_dir):
+            print_row(name, duration(measure(job)), "")
 
 
 if __name__ == "__main__":

@@ -4,13 +4,13 @@ import argparse
 import math
 import statistics
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from scipy import stats
 
 import vecpg
-from benchmarks.harness import in_parallel, print_header, print_machine, print_row, run_side
+from benchmarks.harness import Result, in_parallel, print_header, print_machine, print_row, run_side
 from vecpg.runs.folder import read_metrics, read_summary
 from vecpg.runs.plotting.aggregate import curve
 from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, style_axes
@@ -21,7 +21,7 @@ RETURN = "charts/episodic_return"
 
 class Task(NamedTuple):
     env_id: str
-    target: float | None
+    mark: float  # the return to reach
     steps: int
     algo: str = "ppo"
 
@@ -42,9 +42,9 @@ SUITES = {
         Task("Swimmer-v4", 280, 1_000_000),
     ],
     "others": [
-        Task(env_id, target, steps, algo)
+        Task(env_id, mark, steps, algo)
         for algo in ("reinforce", "a2c")
-        for env_id, target, steps in [
+        for env_id, mark, steps in [
             ("CartPole-v1", 500, 1_000_000),
             ("Acrobot-v1", -90, 1_000_000),
             ("Pendulum-v1", -200, 3_000_000),
@@ -63,26 +63,47 @@ SUITES = {
 
 
 def train(task: Task, seeds: range, output: Path) -> list[Path]:
-    """One seed at a time on all cores, as a user waits for it. Finished runs are kept."""
-    folders = [output / f"{task.env_id}-{task.algo}" / f"seed-{seed}" for seed in seeds]
-    options = {"algo": task.algo, "total_timesteps": task.steps, "eval_episodes": 100}
-    for seed, folder in zip(seeds, folders, strict=True):
-        if read_summary(folder).get("eval_return") is None:
-            own = {"seed": seed, "run_dir": folder, "resume": True, "quiet": True, "curves": False}
-            vecpg.train(task.env_id, **options, **own)
-    return folders
+    """Train one seed at a time on all cores, as a user would. Finished runs are kept."""
+    run_dirs = [output / f"{task.env_id}-{task.algo}" / f"seed-{seed}" for seed in seeds]
+    for seed, run_dir in zip(seeds, run_dirs, strict=True):
+        if read_summary(run_dir).get("eval_return") is None:
+            vecpg.train(
+                task.env_id,
+                algo=task.algo,
+                total_timesteps=task.steps,
+                eval_episodes=100,
+                seed=seed,
+                run_dir=run_dir,
+                resume=True,
+                quiet=True,
+                curves=False,
+            )
+    return run_dirs
 
 
-def report(task: Task, folders: list[Path]) -> None:
-    summaries = list(map(read_summary, folders))
-    returns = [own["eval_return"] for own in summaries]
-    mean, seconds = statistics.mean(returns), statistics.median(own["seconds"] for own in summaries)
+def print_scores(task: Task, run_dirs: list[Path]) -> None:
+    summaries = list(map(read_summary, run_dirs))
+    returns = [summary["eval_return"] for summary in summaries]
+    mean = statistics.mean(returns)
     margin = stats.sem(returns) * stats.t.ppf(0.975, len(returns) - 1)
-    sampling = statistics.median(own["seconds_by_phase"]["collect"] for own in summaries)
+    seconds = statistics.median(summary["seconds"] for summary in summaries)
+    sampling = statistics.median(summary["seconds_by_phase"]["collect"] for summary in summaries)
     style = ",.0f" if abs(mean) > 20 else ".2f"
-    scores = f"{mean:{style}} ± {margin:{style}}", f"{min(returns):{style}}", f"{task.target:,}"
-    times = f"{seconds:.3g}", f"{seconds / sampling:.2f}"
-    print_row(task.env_id, task.algo, f"{task.steps / 1e6:.2g}M", *scores, *times)
+    print_row(
+        task.env_id,
+        task.algo,
+        f"{task.steps / 1e6:.2g}M",
+        f"{mean:{style}} ± {margin:{style}}",
+        f"{min(returns):{style}}",
+        f"{task.mark:,}",
+        f"{seconds:.3g}",
+        f"{seconds / sampling:.2f}",
+        summaries[0]["vectorization"],
+    )
+
+
+def returns_by_step(run_dir: Path) -> list[tuple[float, float]]:
+    return [(line["steps"], line[RETURN]) for line in read_metrics(run_dir) if RETURN in line]
 
 
 def draw(runs: dict[Task, list[Path]], file: Path) -> None:
@@ -90,22 +111,26 @@ def draw(runs: dict[Task, list[Path]], file: Path) -> None:
     rows = math.ceil(len(runs) / columns)
     figure = Figure(figsize=(3 * columns, 0.7 + 2.4 * rows), layout="constrained")
     figure.suptitle(f"Episode return in training, with the mark dashed\n{INTERVAL_NOTE}")
-    for place, (task, folders) in enumerate(runs.items(), 1):
-        logs = map(read_metrics, folders)
-        own = curve(
-            [[(line["steps"], line[RETURN]) for line in log if RETURN in line] for log in logs]
-        )
-        axes = figure.add_subplot(rows, columns, place)
+    for position, (task, run_dirs) in enumerate(runs.items(), 1):
+        axes = figure.add_subplot(rows, columns, position)
         axes.set_title(f"{task.env_id}, {task.algo}", fontsize=10)
-        draw_band(axes, own.x, own.estimate, task.env_id, 0, marker="")
-        axes.axhline(task.target, color="black", linestyle="--", linewidth=0.8)
+        if combined := curve(list(map(returns_by_step, run_dirs))):
+            draw_band(axes, combined.x, combined.estimate, task.env_id, 0, marker="")
+        axes.axhline(task.mark, color="black", linestyle="--", linewidth=0.8)
         style_axes(axes, "steps")
         axes.locator_params(nbins=5)
     figure.savefig(file, dpi=90)
 
 
-def zoo(env_id: str) -> dict[str, Any]:
+def train_with_zoo(env_id: str) -> Result:
     return run_side("with_zoo", env_id, FIRST_SEED)
+
+
+def print_zoo_scores(tasks: list[Task]) -> None:
+    print_header("env", "the Zoo's PPO, one seed", "seconds on one core")
+    results = in_parallel(train_with_zoo, [(task.env_id,) for task in tasks])
+    for task, result in zip(tasks, results, strict=True):
+        print_row(task.env_id, f"{result['eval_return']:,.0f}", f"{result['seconds']:,.0f}")
 
 
 def main() -> None:
@@ -115,19 +140,19 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--output", type=Path, default=Path("runs/learning"))
     options = parser.parse_args()
-    tasks = SUITES.get(options.suite, SUITES["ppo"])
-    tasks = [task for task in tasks if task.env_id in (options.envs or [task.env_id])]
+    tasks = SUITES["ppo" if options.suite == "zoo" else options.suite]
+    tasks = [task for task in tasks if not options.envs or task.env_id in options.envs]
     print_machine()
     if options.suite == "zoo":
-        print_header("env", "the Zoo's PPO, one seed", "seconds on one core")
-        for task, own in zip(tasks, in_parallel(zoo, [task[:1] for task in tasks]), strict=True):
-            print_row(task.env_id, f"{own['eval_return']:,.0f}", f"{own['seconds']:,.0f}")
+        print_zoo_scores(tasks)
         return
-    print_header("env", "algo", "steps", "mean ± 95%", "worst", "mark", "seconds", "/ sampling")
+    print_header(
+        "env", "algorithm", "steps", "return", "worst seed", "mark", "seconds", "÷ sampling", "path"
+    )
     runs = {}
     for task in tasks:
         runs[task] = train(task, range(FIRST_SEED, FIRST_SEED + options.seeds), options.output)
-        report(task, runs[task])
+        print_scores(task, runs[task])
     draw(runs, options.output / f"learning-{options.suite}.png")
 
 

@@ -1,56 +1,99 @@
-"""The returns engine alone, beside Stable-Baselines3's GAE and a plain torch loop."""
+"""GAE alone, beside Stable-Baselines3's and a plain torch loop.
 
-import timeit
+Stable-Baselines3 computes the critic's targets along with the advantages, so every side does.
+"""
+
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium.spaces import Discrete
-from stable_baselines3.common.buffers import RolloutBuffer
 
-from benchmarks.harness import print_header, print_machine, print_row
+from benchmarks.harness import (
+    at_each_thread_count,
+    print_header,
+    print_machine,
+    print_row,
+    seconds_per_call,
+)
 from vecpg.returns import gae
 
-SHAPES = [(5, 8), (2048, 1), (128, 4), (128, 64), (32, 4096), (1000, 4096)]
+SHAPES = [(5, 8), (2048, 1), (128, 64), (32, 4096), (1000, 4096)]  # steps, envs
+GAMMA, GAE_LAMBDA = 0.99, 0.95
 
 
-def torch_loop(rewards: Any, values: Any, next_values: Any, terminated: Any, truncated: Any) -> Any:
-    errors = rewards + 0.99 * next_values * ~terminated - values
-    decays = 0.99 * 0.95 * ~(terminated | truncated)
-    for step in reversed(range(len(errors) - 1)):
-        errors[step] += decays[step] * errors[step + 1]
-    return errors
+class Rollout(NamedTuple):
+    """Arrays or tensors of shape [steps, envs]."""
+
+    rewards: Any
+    values: Any
+    next_values: Any
+    terminated: Any
+    truncated: Any
+
+    def as_tensors(self) -> "Rollout":
+        return Rollout(*map(torch.from_numpy, self))
 
 
-def microseconds(function: Callable[[], Any]) -> float:
-    function()
-    number = max(int(0.05 / timeit.timeit(function, number=1)), 1)
-    return 1e6 * float(np.median(timeit.repeat(function, number=number, repeat=5))) / number
+def random_rollout(steps: int, envs: int) -> Rollout:
+    rng = np.random.default_rng(0)
+    rewards = rng.standard_normal((steps, envs), np.float32)
+    values = rng.standard_normal((steps + 1, envs), np.float32)
+    terminated = rng.random((steps, envs)) < 0.02
+    return Rollout(rewards, values[:-1], values[1:], terminated, np.zeros_like(terminated))
+
+
+def vecpg_targets(rollout: Rollout) -> Any:
+    return gae(*rollout, GAMMA, GAE_LAMBDA) + rollout.values
+
+
+def torch_loop_targets(rollout: Rollout) -> torch.Tensor:
+    rewards, values, next_values, terminated, truncated = rollout
+    advantages = rewards + GAMMA * next_values * ~terminated - values
+    decays = GAMMA * GAE_LAMBDA * ~(terminated | truncated)
+    for step in reversed(range(len(advantages) - 1)):
+        advantages[step] += decays[step] * advantages[step + 1]
+    return advantages + values
+
+
+def sb3_job(rollout: Rollout) -> Callable[[], np.ndarray]:
+    """Fill Stable-Baselines3's buffer, and return a function that computes its targets."""
+    from stable_baselines3.common.buffers import RolloutBuffer
+
+    steps, envs = rollout.rewards.shape
+    buffer = RolloutBuffer(steps, Discrete(1), Discrete(1), "cpu", GAE_LAMBDA, GAMMA, envs)
+    buffer.rewards[:] = rollout.rewards
+    buffer.values[:] = rollout.values
+    buffer.episode_starts[1:] = rollout.terminated[:-1]
+    last_values, last_terminated = torch.from_numpy(rollout.next_values[-1]), rollout.terminated[-1]
+
+    def targets() -> np.ndarray:
+        buffer.compute_returns_and_advantage(last_values, last_terminated)
+        return buffer.returns
+
+    return targets
 
 
 def main() -> None:
     print_machine()
-    sides = "vecpg, NumPy", "vecpg, torch", "SB3", "torch loop"
-    print_header("steps x envs", *(f"{side} µs" for side in sides))
-    rng = np.random.default_rng(0)
+    print_header("rollout", "vecpg, NumPy", "vecpg, torch", "SB3's loop", "a loop in torch")
     for steps, envs in SHAPES:
-        rewards, values = rng.standard_normal((2, steps + 1, envs), np.float32)
-        terminated = rng.random((steps, envs)) < 0.02
-        arrays = rewards[1:], values[:-1], values[1:], terminated, np.zeros_like(terminated)
-        tensors = list(map(torch.from_numpy, arrays))
-        peer = RolloutBuffer(steps, Discrete(1), Discrete(1), "cpu", 0.95, 0.99, envs)
-        peer.rewards[:], peer.values[:], peer.episode_starts[1:] = *arrays[:2], terminated[:-1]
-        functions = [
-            partial(gae, *arrays),
-            partial(gae, *tensors),
-            partial(peer.compute_returns_and_advantage, tensors[2][-1], terminated[-1]),
-            partial(torch_loop, *tensors),
+        arrays = random_rollout(steps, envs)
+        tensors = arrays.as_tensors()
+        jobs = [
+            partial(vecpg_targets, arrays),
+            partial(vecpg_targets, tensors),
+            sb3_job(arrays),
+            partial(torch_loop_targets, tensors),
         ]
-        print_row(f"{steps}x{envs}", *(f"{microseconds(function):,.1f}" for function in functions))
-        for result in (peer.advantages, torch_loop(*tensors)):
-            np.testing.assert_allclose(gae(*arrays), result, atol=1e-4)
+        cells = []
+        for job in jobs:
+            np.testing.assert_allclose(job(), vecpg_targets(arrays), atol=1e-4)
+            microseconds = 1e6 * min(at_each_thread_count(partial(seconds_per_call, job)))
+            cells.append(f"{microseconds:,.{1 if microseconds < 10 else 0}f} µs")
+        print_row(f"{steps:,}x{envs:,}", *cells)
 
 
 if __name__ == "__main__":

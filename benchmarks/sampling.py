@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 import gymnasium as gym
@@ -15,24 +16,29 @@ from vecpg.system.machine import usable_cores
 
 ENVS = ["CartPole-v1", "Pendulum-v1", "LunarLander-v3", "HalfCheetah-v5", "Hopper-v5"]
 PATHS = ["sync", "async", "native", "compiled", "workers"]
-SECONDS = 0.4
+SECONDS = 0.4  # of each measurement
+
+Sampler = Callable[[], int]  # takes some env steps, and returns their number
 
 
-def bare_stepper(env_id: str) -> Callable[[], int]:
-    """`gymnasium.make`'s env on this core, with random actions that are drawn beforehand."""
-    env = gym.make(env_id)
+def bare_sampler(env_id: str) -> Sampler:
+    """One env on this core, with random actions that are drawn beforehand.
+
+    It has none of gymnasium's checking wrappers, since vecpg's envs have none either.
+    """
+    env = gym.make(replace(gym.spec(env_id), order_enforce=False, disable_env_checker=True))
     env.reset(seed=0)
     env.action_space.seed(0)
     actions = [env.action_space.sample() for _ in range(2000)]
 
-    def play() -> int:
+    def sample() -> int:
         for action in actions:
             _, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
                 env.reset()
         return len(actions)
 
-    return play
+    return sample
 
 
 def collect(trainer: vecpg.Trainer) -> int:
@@ -40,26 +46,32 @@ def collect(trainer: vecpg.Trainer) -> int:
     return trainer.collector.episodes.take().steps
 
 
-def rate(play: Callable[[], int]) -> float:
+def steps_per_second(sample: Sampler) -> float:
     steps, started = 0, time.perf_counter()
     while (seconds := time.perf_counter() - started) < SECONDS:
-        steps += play()
+        steps += sample()
     return steps / seconds
 
 
 def measure(env_id: str, num_envs: int, repeats: int) -> dict[str, float]:
+    """The median rate of the bare env and of each path that this env has. They take turns."""
     with ExitStack() as stack:
-        players = {}
+        samplers: dict[str, Sampler] = {}
         for path in PATHS:
             options = {"vectorization": path, "num_envs": num_envs, "num_steps": 128}
             try:
                 trainer = stack.enter_context(scratch_trainer(env_id, **options))
-            except vecpg.InputError:  # the env has no native or compiled form
-                continue
-            players[path] = partial(collect, trainer)
-        players["bare"] = bare_stepper(env_id)
-        rounds = [{name: rate(play) for name, play in players.items()} for _ in range(repeats)]
-    return {name: statistics.median(own[name] for own in rounds) for name in players}
+            except vecpg.InputError:
+                if path in ("native", "compiled"):  # the env has no such form
+                    continue
+                raise
+            samplers[path] = partial(collect, trainer)
+        samplers["bare"] = bare_sampler(env_id)
+        rates: dict[str, list[float]] = {name: [] for name in samplers}
+        for _ in range(repeats):
+            for name, sample in samplers.items():
+                rates[name].append(steps_per_second(sample))
+    return {name: statistics.median(rates[name]) for name in rates}
 
 
 def main() -> None:
@@ -74,8 +86,8 @@ def main() -> None:
         for num_envs in options.num_envs:
             rates = measure(env_id, num_envs, options.repeats)
             cells = [f"{rates[name]:,.0f}" if name in rates else "-" for name in ["bare", *PATHS]]
-            share = rates["workers"] / (usable_cores() * rates["bare"])
-            print_row(env_id, num_envs, *cells, f"{share:.0%}")
+            efficiency = rates["workers"] / (usable_cores() * rates["bare"])
+            print_row(env_id, num_envs, *cells, f"{efficiency:.0%}")
 
 
 if __name__ == "__main__":

@@ -5,11 +5,11 @@ import argparse
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from benchmarks.harness import print_header, print_machine, print_row, run_side
+from benchmarks.harness import Result, print_header, print_machine, print_row, run_side
 
-COUNTS = [4**power for power in range(9)]
+ENV_COUNTS = [4**power for power in range(9)]
 NUM_STEPS = 32
-# By path: the steps of a run, and the most envs.
+# By path: the steps of a run, and the largest number of envs.
 PATHS = {
     "compiled": (1_000_000, 65536),
     "native": (100_000, 65536),
@@ -19,24 +19,24 @@ PATHS = {
 }
 
 
-def measure(path: str, num_envs: int, num_steps: int, steps: int) -> dict[str, float]:
+def measure(path: str, num_envs: int, num_steps: int, steps: int) -> Result:
     options = {"vectorization": path, "num_envs": num_envs, "num_steps": num_steps}
     return run_side("scaled_run", options | {"total_timesteps": steps})
 
 
-def plot(results: dict[str, dict[int, dict[str, float]]], file: str) -> None:
+def plot(results: dict[str, dict[int, Result]], file: str) -> None:
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     figure.suptitle(f"PPO on CartPole: {NUM_STEPS} steps per env, 4 epochs of 4 minibatches")
     speed, memory = figure.subplots(1, 2)
-    for path, own in results.items():
-        speed.plot(list(own), [run["steps_per_second"] for run in own.values()], "o-", label=path)
-        memory.plot(list(own), [run["peak"] / 1e6 for run in own.values()], "o-")
+    for path, runs in results.items():
+        speed.plot(list(runs), [run["steps_per_second"] for run in runs.values()], "o-", label=path)
+        memory.plot(list(runs), [run["peak"] / 1e6 for run in runs.values()], "o-")
     speed.set(yscale="log", ylabel="env steps per second of training")
     speed.yaxis.set_major_formatter(EngFormatter(sep=""))
     memory.set(ylim=0, ylabel="peak memory of all processes (MB)")
     for axes in (speed, memory):
         axes.set(xscale="log", xlabel="--num-envs")
-        axes.set_xticks(COUNTS, [f"{count:,}" for count in COUNTS], fontsize=8)
+        axes.set_xticks(ENV_COUNTS, [f"{count:,}" for count in ENV_COUNTS], fontsize=8)
         axes.tick_params(axis="x", which="minor", bottom=False)
         axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", title="--vectorization")
@@ -49,24 +49,24 @@ def main() -> None:
     options = parser.parse_args()
     print_machine()
     print_header("envs", *(f"{path} steps/s (MB)" for path in PATHS))
-    results: dict[str, dict[int, dict[str, float]]] = {path: {} for path in PATHS}
-    for count in COUNTS:
+    results: dict[str, dict[int, Result]] = {path: {} for path in PATHS}
+    for count in ENV_COUNTS:
         cells = []
-        for path, (steps, most) in PATHS.items():
-            if count <= most:
-                results[path][count] = run = measure(path, count, NUM_STEPS, steps)
-                cells.append(f"{run['steps_per_second']:,.0f} ({run['peak'] / 1e6:,.0f})")
-        print_row(f"{count:,}", *cells, *["-"] * (len(PATHS) - len(cells)))
+        for path, (steps, max_envs) in PATHS.items():
+            if count > max_envs:
+                cells.append("-")
+                continue
+            results[path][count] = run = measure(path, count, NUM_STEPS, steps)
+            cells.append(f"{run['steps_per_second']:,.0f} ({run['peak'] / 1e6:,.0f})")
+        print_row(f"{count:,}", *cells)
     plot(results, options.plot)
 
     print()
     print_header("large rollout", "its data, MB", "peak beyond the imports, MB", "ratio")
     for path in ("compiled", "native"):
         run = measure(path, 16384, 256, 2 * 16384 * 250)
-        sizes = run["rollout"] / 1e6, run["beyond_imports"] / 1e6
-        print_row(
-            f"{path}, 16,384x256", *(f"{mb:.0f}" for mb in sizes), f"{sizes[1] / sizes[0]:.2f}"
-        )
+        data, peak = run["rollout"] / 1e6, run["beyond_imports"] / 1e6
+        print_row(f"{path}, 16,384x256", f"{data:.0f}", f"{peak:.0f}", f"{peak / data:.2f}")
 
 
 if __name__ == "__main__":

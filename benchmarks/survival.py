@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -19,66 +20,86 @@ from vecpg.runs.folder import last_metrics
 from vecpg.system.files import read_archive
 from vecpg.system.run_files import CHECKPOINT_FILE, METRICS_FILE
 
-_ROLLOUT, _REPORT = 2048, 8192
+_ROLLOUT_STEPS, _REPORT_STEPS = 2048, 8192
 
 
 def kills(count: int) -> None:
-    """With a checkpoint after every update, most kills land inside a write."""
-    chance, saved, log = random.Random(0), 0, b""
-    with tempfile.TemporaryDirectory() as scratch:
-        run = Path(scratch, "run")
-        flags = f"--resume --checkpoint-seconds 0 --report-steps {_REPORT} --quiet --no-curves"
-        command = [sys.executable, "-m", "vecpg", "train", "--run-dir", run, *flags.split()]
+    """Kill and resume one run `count` times, and check that it loses nothing that it had saved.
+
+    It makes a checkpoint after every update, so most kills land inside a write.
+    """
+    rng = random.Random(0)
+    saved_steps, saved_log = 0, b""
+    with tempfile.TemporaryDirectory() as folder:
+        run_dir = Path(folder, "run")
+        flags = (
+            f"--resume --checkpoint-seconds 0 --report-steps {_REPORT_STEPS} --quiet --no-curves"
+        )
+        command = [sys.executable, "-m", "vecpg", "train", "--run-dir", run_dir, *flags.split()]
         for attempt in range(count):
+            # Every fifth kill comes as the run opens its folder, and the others in training.
+            is_early = attempt % 5 == 4
             with subprocess.Popen([*command, "--total-timesteps", "1e12"]) as process:
-                before = last_metrics(run)
-                # Every fifth kill comes as the run opens its folder, and the others in training.
-                while process.poll() is None and not _has_begun(run, before, attempt % 5 == 4):
+                steps_before = _logged_steps(run_dir)
+                while process.poll() is None and not (
+                    _was_just_opened(run_dir) if is_early else _logged_steps(run_dir) > steps_before
+                ):
                     time.sleep(0.001)
-                time.sleep(chance.uniform(0, 0.005 if attempt % 5 == 4 else 0.3))
+                time.sleep(rng.uniform(0, 0.005 if is_early else 0.3))
                 _require(process.poll() is None, "the run ended by itself")
                 process.kill()
-            description = read_archive(run / CHECKPOINT_FILE).description
-            _require(description["run"]["counts"][0] >= saved, "the checkpoint went back")
-            _require((run / METRICS_FILE).read_bytes().startswith(log), "saved lines changed")
-            saved = description["run"]["counts"][0]
-            log = (run / METRICS_FILE).read_bytes()[: description["log_size"]]
-            vecpg.load(run)
-        total = (saved // _REPORT + 2) * _REPORT
+            checkpoint = read_archive(run_dir / CHECKPOINT_FILE).description
+            steps, *_ = checkpoint["run"]["counts"]
+            log = (run_dir / METRICS_FILE).read_bytes()
+            _require(steps >= saved_steps, "the checkpoint is older than the one before")
+            _require(log.startswith(saved_log), "saved lines of the log changed")
+            saved_steps, saved_log = steps, log[: checkpoint["log_size"]]
+            vecpg.load(run_dir)
+        total = (saved_steps // _REPORT_STEPS + 2) * _REPORT_STEPS
         subprocess.run([*command, "--total-timesteps", str(total)], check=True)
-        lines = [json.loads(line) for line in (run / METRICS_FILE).read_text().splitlines()]
-    expected = [(steps, steps // _ROLLOUT) for steps in range(_REPORT, total + 1, _REPORT)]
-    _require([(own["steps"], own["gradient_steps"]) for own in lines] == expected, "a broken log")
+        lines = [json.loads(line) for line in (run_dir / METRICS_FILE).read_text().splitlines()]
+    report_steps = range(_REPORT_STEPS, total + 1, _REPORT_STEPS)
+    expected = [(steps, steps // _ROLLOUT_STEPS) for steps in report_steps]
+    actual = [(line["steps"], line["gradient_steps"]) for line in lines]
+    _require(actual == expected, "the log has missing or repeated lines")
     print(f"{count} kills over {total:,} steps and {len(lines):,} log lines: nothing lost")
 
 
-def _has_begun(run: Path, before: dict[str, float] | None, early: bool) -> bool:
-    if early:
-        return time.time() - (run / "config.toml").stat().st_mtime < 0.1
-    return (last_metrics(run) or {"steps": 0})["steps"] > (before or {"steps": 0})["steps"]
+def _logged_steps(run_dir: Path) -> float:
+    line = last_metrics(run_dir)
+    return line["steps"] if line else 0
 
 
-def _require(holds: bool, fault: str) -> None:
-    if not holds:
-        sys.exit(f"Failed: {fault}")
+def _was_just_opened(run_dir: Path) -> bool:
+    return time.time() - (run_dir / "config.toml").stat().st_mtime < 0.1
 
 
-def memory() -> None:
-    process, marks = psutil.Process(), [1, 10, 50, 100]
-    with scratch_trainer("CartPole-v1", total_timesteps=10**8, checkpoint_seconds=1) as trainer:
-        for report in trainer:
-            if marks and report.steps >= marks[0] * 10**6:
-                print(f"{marks.pop(0):>4}M steps: {process.memory_info().rss / 2**20:.1f} MiB")
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        sys.exit(f"Failed: {message}")
+
+
+def memory(milestones: Sequence[int] = (10**6, 10**7, 5 * 10**7, 10**8)) -> None:
+    """Print the resident memory of one run after each of these numbers of steps."""
+    options = {"total_timesteps": milestones[-1], "checkpoint_seconds": 1}
+    with scratch_trainer("CartPole-v1", **options) as trainer:
+        reports = iter(trainer)
+        for steps in milestones:
+            next(report for report in reports if report.steps >= steps)
+            print(f"{steps:>11,} steps: {psutil.Process().memory_info().rss / 2**20:.1f} MiB")
 
 
 def overhead() -> None:
-    """The time outside the three phases bounds what logging and checkpoints cost."""
-    fastest = SUITES["compiled"][1][-1]
+    """Print the fraction of time outside the three phases, which bounds the cost of logging."""
+    _, workloads = SUITES["compiled"]
+    fastest = workloads[-1]
     for seconds in (60, 1):
         options = {"checkpoint_seconds": seconds, "total_timesteps": 10**7}
         runs = [run_side("with_vecpg", fastest, options) for _ in range(3)]
-        shares = [1 - sum(run["seconds_by_phase"].values()) / run["seconds"] for run in runs]
-        print(f"{fastest.label}, a checkpoint every {seconds} s: {statistics.median(shares):.1%}")
+        fraction = statistics.median(
+            1 - sum(run["seconds_by_phase"].values()) / run["seconds"] for run in runs
+        )
+        print(f"{fastest.label}, a checkpoint every {seconds} s: {fraction:.1%}")
 
 
 def main() -> None:
@@ -87,7 +108,12 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     options = parser.parse_args()
     print_machine()
-    {"kills": lambda: kills(options.kills), "memory": memory, "overhead": overhead}[options.check]()
+    if options.check == "kills":
+        kills(options.kills)
+    elif options.check == "memory":
+        memory()
+    else:
+        overhead()
 
 
 if __name__ == "__main__":

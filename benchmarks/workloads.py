@@ -18,8 +18,8 @@ class Workload(NamedTuple):
     shape: tuple[int, int, int, int]  # envs, steps, epochs, minibatches
     vectorization: str
     rollouts: int  # in a timed run
-    target: float  # vecpg's rate over the peer's
-    steps_to_learn: int
+    target: float  # the aim for vecpg's rate over the peer's
+    steps_to_learn: int  # in an untimed run which shows that this shape learns; 0 for none
     algo: str = "ppo"
     engine: str = "compiled"
     width: int = 64
@@ -38,9 +38,14 @@ class Workload(NamedTuple):
         envs, steps, epochs, minibatches = self.shape
         parts = [f"{self.env_id} {envs}x{steps}"]
         parts.append(f"{epochs}x{minibatches}" if self.algo == "ppo" else self.algo.upper())
-        parts += [f"{self.width}x{self.width}"] * (self.width != 64)
-        parts += ["ReLU"] * (self.activation == "relu")
-        parts += [self.feature or "torch engine"] * bool(self.feature or self.engine == "torch")
+        if self.width != 64:
+            parts.append(f"{self.width}x{self.width}")
+        if self.activation == "relu":
+            parts.append("ReLU")
+        if self.feature:
+            parts.append(self.feature)
+        elif self.engine == "torch":
+            parts.append("torch engine")
         return ", ".join([*parts, self.vectorization])
 
 

@@ -11,12 +11,13 @@ from benchmarks.sides.race import MAX_STEPS
 
 STAGES = [2_000, 8_000, 16_000, 32_000, 100_000, 500_000]
 ENVS = {"CartPole-v1": 1_000_000, "Acrobot-v1": 1_000_000, "Pendulum-v1": 1_000_000}
+# By name: vecpg's options, or None for the tutorial in plain torch on gymnasium's env.
 RACERS = {
     figures.TUTORIAL: None,
-    "vecpg, defaults": {},
+    "vecpg, defaults, on the compiled twin": {},
     "vecpg, gymnasium's env in workers": {"vectorization": "workers"},
     "vecpg, gymnasium's env, sync": {"vectorization": "sync"},
-    "vecpg, the tutorial's flags": {
+    "vecpg, the tutorial's flags, on the compiled twin": {
         "num_envs": 1,
         "whole_episodes": True,
         "hidden_sizes": [128, 128],
@@ -36,7 +37,8 @@ def gradient_variance(quick: bool) -> Any:
 def learning_curve(env_id: str, baseline: str, seed: int, steps: int) -> dict[str, Any]:
     options = {"baseline": baseline, "seed": seed, "total_timesteps": steps, "cores": 1}
     with scratch_trainer(env_id, report_steps=1, preset=False, **options) as trainer:
-        points = [(r.steps, r.episodic_return) for r in trainer if r.episodic_return is not None]
+        reports = [report for report in trainer if report.episodic_return is not None]
+    points = [(report.steps, report.episodic_return) for report in reports]
     return {"env": env_id, "baseline": baseline, "points": points, "return": trainer.evaluation}
 
 
@@ -51,13 +53,13 @@ def learning_curves(quick: bool) -> Any:
 
 
 def race(quick: bool) -> Any:
-    """One process at a time, each racer in turn."""
-    seeds, most_steps = (1, 3000) if quick else (3, MAX_STEPS)
+    """Run the racers in turn, one process at a time."""
+    seeds, max_steps = (1, 3000) if quick else (3, MAX_STEPS)
     racers = dict(list(RACERS.items())[:2]) if quick else RACERS
     results: dict[str, list[Any]] = {name: [] for name in racers}
     for seed in range(seeds):
         for name, options in racers.items():
-            results[name].append(run_side("race", seed, most_steps, options)["points"])
+            results[name].append(run_side("race", seed, max_steps, options)["points"])
     return results
 
 
@@ -82,7 +84,8 @@ def main() -> None:
     options.output.mkdir(parents=True, exist_ok=True)
     print_machine()
     for name in options.parts:
-        (measure, show), file = PARTS[name], options.output / f"{name}.json"
+        measure, show = PARTS[name]
+        file = options.output / f"{name}.json"
         if not options.redraw:
             file.write_text(json.dumps(measure(options.quick)))
         show(json.loads(file.read_text())).savefig(file.with_suffix(".png"), dpi=100)

@@ -1,4 +1,4 @@
-"""The baseline benchmark's tables and plots. Each function prints the one and returns the other."""
+"""The baseline benchmark's tables and plots. Each `show_` prints tables and returns a plot."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from matplotlib.ticker import EngFormatter
 
 from benchmarks.baseline.variance import BASELINES
 from benchmarks.harness import print_header, print_row
-from benchmarks.sides.race import MARK
+from benchmarks.sides.race import TARGET_RETURN, Point
 from vecpg.runs.plotting.aggregate import curve, estimate
 from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, style_axes
 
@@ -30,26 +30,26 @@ def _with_legend(figure: Figure, columns: int) -> Figure:
 
 def show_variance(results: dict[str, Any]) -> Figure:
     def table(key: str) -> Any:  # [seed, stage, ...]
-        return np.array([[rollout[key] for rollout in seed] for seed in results["seeds"]])
+        return np.array([[stage[key] for stage in seed] for seed in results["seeds"]])
 
     stages, lengths = results["stages"], estimate(table("length")).iqm
     title = "Variance of REINFORCE's gradient estimate on CartPole, until it is solved\n"
     title += f"{INTERVAL_NOTE} ({len(results['seeds'])} seeds)"
     figure, panels = _figure(title, 2, sharey=True)
-    shown = sum(lengths < MARK)  # once no pole falls, all variance goes, and would flatten the plot
+    # Once no pole falls the variance vanishes, which would flatten the plot.
+    shown = sum(lengths < TARGET_RETURN)
     for axes, (key, unit) in zip(panels, _VARIANCES.items(), strict=True):
-        shares = table(key) / table(key)[..., :1]
+        relative = table(key) / table(key)[..., :1]
         print(f"Variance of the estimate from {unit}: no baseline's, over each baseline's\n")
         print_header("steps trained", "episode length", *BASELINES[1:])
-        for index, rollout in enumerate(stages):
-            gains = (estimate(1 / own) for own in shares[:, index, 1:].T)
-            print_row(f"{rollout:,}", f"{lengths[index]:.0f}", *gains)
+        for index, steps in enumerate(stages):
+            gains = (estimate(1 / by_seed) for by_seed in relative[:, index, 1:].T)
+            print_row(f"{steps:,}", f"{lengths[index]:.0f}", *gains)
         print()
         for index, name in enumerate(BASELINES):
-            own = estimate(shares[:, :shown, index])
-            draw_band(
-                axes, stages[:shown], own, name, index, linestyle="--" if "*" in name else "-"
-            )
+            band = estimate(relative[:, :shown, index])
+            linestyle = "--" if "b*" in name else "-"  # it would hide the refitted V(s)
+            draw_band(axes, stages[:shown], band, name, index, linestyle=linestyle)
         axes.set(xscale="log", yscale="log", title=f"The estimate from {unit}")
         axes.set_xticks(
             stages, [f"{s // 1000}k\n({n:.0f})" for s, n in zip(stages, lengths, strict=True)]
@@ -63,26 +63,26 @@ def show_variance(results: dict[str, Any]) -> Figure:
 
     print("Distance from the mean without a baseline, in standard errors (RMS over seeds)\n")
     print_header("steps trained", *BASELINES[1:])
-    for rollout, gaps in zip(stages, np.sqrt((table("mean_gap") ** 2).mean(0)), strict=True):
-        print_row(f"{rollout:,}", *(f"{gap:.2f}" for gap in gaps[1:]))
+    for steps, gaps in zip(stages, np.sqrt((table("mean_gap") ** 2).mean(0)), strict=True):
+        print_row(f"{steps:,}", *(f"{gap:.2f}" for gap in gaps[1:]))
     print()
     return _with_legend(figure, len(BASELINES))
 
 
 def show_learning(runs: list[dict[str, Any]]) -> Figure:
     envs = list(dict.fromkeys(run["env"] for run in runs))
-    seeds = len(runs) // (2 * len(envs))
+    num_seeds = len(runs) // (2 * len(envs))
     figure, panels = _figure(
-        f"REINFORCE with and without its baseline\n{INTERVAL_NOTE} ({seeds} seeds)", len(envs)
+        f"REINFORCE with and without its baseline\n{INTERVAL_NOTE} ({num_seeds} seeds)", len(envs)
     )
     print_header("evaluation return", "--baseline value", "--baseline none")
     for axes, env in zip(panels, envs, strict=True):
         cells = []
         for index, baseline in enumerate(("value", "none")):
-            own = [run for run in runs if (run["env"], run["baseline"]) == (env, baseline)]
-            if combined := curve([run["points"] for run in own]):
+            seeds = [run for run in runs if (run["env"], run["baseline"]) == (env, baseline)]
+            if combined := curve([run["points"] for run in seeds]):
                 draw_band(axes, combined.x, combined.estimate, f"--baseline {baseline}", index)
-            cells.append(estimate([run["return"] for run in own]))
+            cells.append(estimate([run["return"] for run in seeds]))
         print_row(env, *cells)
         axes.set_title(env)
         style_axes(axes, "steps")
@@ -93,11 +93,8 @@ def show_learning(runs: list[dict[str, Any]]) -> Figure:
 
 def show_race(results: dict[str, list[Any]]) -> Figure:
     seeds = len(results[TUTORIAL])
-    figure, panels = _figure(
-        f"The way to a mean return of {MARK} on CartPole: a line for each of {seeds} seeds",
-        2,
-        sharey=True,
-    )
+    title = f"The way to a mean return of {TARGET_RETURN} on CartPole: "
+    figure, panels = _figure(f"{title}a line for each of {seeds} seeds", 2, sharey=True)
     print_header(
         "trainer",
         "seeds that got there",
@@ -106,30 +103,26 @@ def show_race(results: dict[str, list[Any]]) -> Figure:
         "each seed",
         "times faster",
     )
-    slowest = np.median([points[-1][1] for points in results[TUTORIAL]])
+    tutorial_seconds = np.median([Point(*points[-1]).seconds for points in results[TUTORIAL]])
     for index, (name, runs) in enumerate(results.items()):
-        steps, seconds, last = np.transpose([points[-1] for points in runs])
-        each = ", ".join(f"{own:.3g}" for own in seconds)
+        steps, seconds, returns = np.transpose([points[-1] for points in runs])
+        each = ", ".join(f"{value:.3g}" for value in seconds)
         medians = f"{np.median(steps):,.0f}", f"{np.median(seconds):.3g}"
         print_row(
             name,
-            f"{sum(last >= MARK)} of {seeds}",
+            f"{sum(returns >= TARGET_RETURN)} of {seeds}",
             *medians,
             each,
-            f"{slowest / np.median(seconds):,.0f}",
+            f"{tutorial_seconds / np.median(seconds):,.0f}",
         )
-        for seed, points in enumerate(map(np.array, runs)):
-            for column, axes in enumerate(panels):
-                axes.plot(
-                    points[:, column],
-                    points[:, 2],
-                    color=f"C{index}",
-                    linewidth=1.2,
-                    label=None if seed else name,
-                )
+        for seed, points in enumerate(runs):
+            steps, seconds, returns = np.transpose(points)
+            label = name if seed == 0 else None
+            for axes, x in zip(panels, (steps, seconds), strict=True):
+                axes.plot(x, returns, color=f"C{index}", linewidth=1.2, label=label)
     print()
     for axes in panels:
-        axes.axhline(MARK, color="grey", linestyle=":")
+        axes.axhline(TARGET_RETURN, color="grey", linestyle=":")
         style_axes(axes)
     panels[0].set(xlabel="env steps", ylabel="mean return of the last 100 episodes")
     panels[0].xaxis.set_major_formatter(EngFormatter(sep=""))

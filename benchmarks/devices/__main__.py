@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import sys
+from collections import defaultdict
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -15,35 +16,40 @@ from benchmarks.devices import sides
 from benchmarks.harness import ROOT, print_header, print_machine, print_row
 from vecpg.runs.plotting.style import style_axes
 
-WIDTHS, COUNTS = [64, 256, 1024], [16, 256, 4096, 65536]
+WIDTHS, ENV_COUNTS = [64, 256, 1024], [16, 256, 4096, 65536]
+WITH_GRAPHS = "vecpg, CUDA graphs"
 SIDES = {
     "vecpg": sides.with_vecpg,
-    "vecpg, CUDA graphs": partial(sides.with_vecpg, graphs=True),
+    WITH_GRAPHS: partial(sides.with_vecpg, graphs=True),
     "eager loop": sides.with_eager,
     "SB3": sides.with_sb3,
 }
 _MAX_WORK = {"cpu": 3e8, "cuda": 1e11}  # envs times width squared: some seconds a rollout
 _MAX_SB3_ENVS = 4096
 
-Rates = dict[tuple[str, str, int, int], float]  # by side, device, width and envs
+Rates = dict[tuple[str, int], dict[int, float]]  # steps/s by side and width, and then by envs
 
 
-def measure(devices: list[str]) -> Rates:
-    rates: Rates = {}
-    print_header(
-        "device", "width", "envs", *(f"{side}: steps/s (µs collect + update)" for side in SIDES)
-    )
-    for device, width, envs in product(devices, WIDTHS, COUNTS):
+def measure(device: str) -> Rates:
+    names = [name for name in SIDES if name != WITH_GRAPHS or device != "cpu"]
+    vecpg_env = "compiled twin" if device == "cpu" else "tensor form"
+    print(f"On {device}: steps/s (µs per step to collect + to update). vecpg steps CartPole's")
+    print(f"{vecpg_env}, the eager loop its tensor form, and SB3 gymnasium's.\n")
+    print_header("width", "envs", *names)
+    rates: Rates = defaultdict(dict)
+    for width, envs in product(WIDTHS, ENV_COUNTS):
         if envs * width**2 > _MAX_WORK[device]:
             continue
-        cells = dict.fromkeys(SIDES, "-")
-        for side, function in SIDES.items():
-            if ("graphs" in side and device == "cpu") or (side == "SB3" and envs > _MAX_SB3_ENVS):
+        cells = []
+        for name in names:
+            if name == "SB3" and envs > _MAX_SB3_ENVS:
+                cells.append("-")
                 continue
-            phases = function(device, width, envs)
-            rates[side, device, width, envs] = rate = 1e6 / sum(phases.values())
-            cells[side] = f"{rate:,.0f} ({phases['collect']:.3g} + {phases['update']:.3g})"
-        print_row(device, width, f"{envs:,}", *cells.values())
+            phases = SIDES[name](device, width, envs)
+            rates[name, width][envs] = rate = 1e6 / sum(phases.values())
+            cells.append(f"{rate:,.0f} ({phases['collect']:.3g} + {phases['update']:.3g})")
+        print_row(width, f"{envs:,}", *cells)
+    print()
     return rates
 
 
@@ -51,15 +57,17 @@ def measure_updates(devices: list[str]) -> None:
     print_header(
         "update alone", "device", "eager µs/sample", "vecpg's speed-up", "with CUDA graphs"
     )
-    for name, device in product(sides.UPDATES, devices):
-        theirs, ours = sides.update_of_eager(name, device), sides.update_of_vecpg(name, device)
-        graphs = (
-            "-" if device == "cpu" else f"{theirs / sides.update_of_vecpg(name, device, True):.2f}"
-        )
-        print_row(name, device, f"{theirs:.3g}", f"{theirs / ours:.2f}", graphs)
+    for (name, job), device in product(sides.UPDATES.items(), devices):
+        eager = sides.update_of_eager(job, device)
+        speed_up = eager / sides.update_of_vecpg(job, device)
+        with_graphs = "-"
+        if device != "cpu":
+            with_graphs = f"{eager / sides.update_of_vecpg(job, device, graphs=True):.2f}"
+        print_row(name, device, f"{eager:.3g}", f"{speed_up:.2f}", with_graphs)
 
 
-def plot(rates: Rates, devices: list[str], file: Path) -> None:
+def plot(rates_by_device: dict[str, Rates], file: Path) -> None:
+    devices = list(rates_by_device)
     figure = Figure(figsize=(11, 4.4), layout="constrained")
     gpu = torch.cuda.get_device_name() if "cuda" in devices else "no GPU was measured"
     figure.suptitle(
@@ -67,18 +75,12 @@ def plot(rates: Rates, devices: list[str], file: Path) -> None:
     )
     for axes, width in zip(figure.subplots(1, len(WIDTHS), sharey=True), WIDTHS, strict=True):
         for (index, side), device in product(enumerate(SIDES), devices):
-            if points := [
-                (n, rates[key]) for n in COUNTS if (key := (side, device, width, n)) in rates
-            ]:
+            if rates := rates_by_device[device].get((side, width)):
                 style = "o-" if device == devices[-1] else "o--"
-                axes.plot(
-                    *zip(*points, strict=True),
-                    style,
-                    color=f"C{index}",
-                    label=f"{side} on {device}",
-                )
+                label = f"{side} on {device}"
+                axes.plot(list(rates), list(rates.values()), style, color=f"C{index}", label=label)
         axes.set(xscale="log", yscale="log", xlabel="--num-envs", title=f"{width}x{width} networks")
-        axes.set_xticks(COUNTS, [f"{count:,}" for count in COUNTS])
+        axes.set_xticks(ENV_COUNTS, [f"{count:,}" for count in ENV_COUNTS])
         axes.tick_params(axis="x", which="minor", bottom=False)
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
         style_axes(axes)
@@ -95,13 +97,12 @@ def main() -> None:
     parser.add_argument("--tests", action="store_true", help="run the GPU's tests first")
     options = parser.parse_args()
     tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu"]
-    failed = options.tests and subprocess.call(tests, cwd=ROOT)
+    exit_code = subprocess.call(tests, cwd=ROOT) if options.tests else 0
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     print_machine()
-    plot(measure(devices), devices, options.plot)
-    print()
+    plot({device: measure(device) for device in devices}, options.plot)
     measure_updates(devices)
-    sys.exit(failed or 0)
+    sys.exit(exit_code)
 
 
 if __name__ == "__main__":

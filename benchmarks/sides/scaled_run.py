@@ -1,4 +1,4 @@
-"""A short PPO run on CartPole, with its memory beyond the imports."""
+"""A short PPO run on CartPole, with its speed and its memory in bytes."""
 
 import json
 import resource
@@ -9,25 +9,37 @@ import psutil
 
 from benchmarks.harness import scratch_trainer
 
+_PPO = {"algo": "ppo", "update_epochs": 4, "num_minibatches": 4, "eval_episodes": 0}
+_TINY = {"num_envs": 4, "num_steps": 16, "total_timesteps": 64}
+_ROLLOUT_ARRAYS = (
+    "observations",
+    "actions",
+    "log_probs",
+    "rewards",
+    "terminated",
+    "truncated",
+    "valid",
+)
+
 
 def run(options: dict[str, Any]) -> dict[str, float]:
-    options |= {"algo": "ppo", "update_epochs": 4, "num_minibatches": 4, "eval_episodes": 0}
-    tiny = {"num_envs": 4, "num_steps": 16, "total_timesteps": 64}
-    with scratch_trainer("CartPole-v1", **options | tiny) as run:  # to import everything
-        list(run)
-    imports, in_workers = psutil.Process().memory_info().rss, 0
-    with scratch_trainer("CartPole-v1", **options) as run:
-        for report in run:
+    with scratch_trainer("CartPole-v1", **options | _PPO | _TINY) as trainer:
+        list(trainer)  # imports everything
+    process = psutil.Process()
+    after_imports = process.memory_info().rss
+    in_workers = 0
+    with scratch_trainer("CartPole-v1", **options | _PPO) as trainer:
+        for report in trainer:
             if report.steps >= options["total_timesteps"]:
-                in_workers = sum(c.memory_full_info().uss for c in psutil.Process().children())
+                in_workers = sum(child.memory_full_info().uss for child in process.children())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak *= 1 if sys.platform == "darwin" else 1024
-    names = "observations", "actions", "log_probs", "rewards", "terminated", "truncated", "valid"
+    if sys.platform != "darwin":
+        peak *= 1024  # from KiB
     return {
-        "steps_per_second": run.summary["steps_per_second"],
+        "steps_per_second": trainer.summary["steps_per_second"],
         "peak": peak + in_workers,
-        "beyond_imports": peak - imports,
-        "rollout": sum(getattr(run.buffer, name).nbytes for name in names),
+        "beyond_imports": peak - after_imports,
+        "rollout": sum(getattr(trainer.buffer, name).nbytes for name in _ROLLOUT_ARRAYS),
     }
 
 

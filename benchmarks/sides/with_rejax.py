@@ -1,3 +1,5 @@
+"""A workload under Rejax. It runs in Rejax's own environment, so it must not import vecpg."""
+
 import json
 import os
 import sys

@@ -1,14 +1,16 @@
+"""A workload under vecpg."""
+
 import json
 import sys
 from typing import Any
 
-from benchmarks.harness import scratch_trainer
+from benchmarks.harness import Result, scratch_trainer
 from benchmarks.workloads import FEATURES, Workload
 
 
-def run(workload: Workload, **overrides: Any) -> dict[str, Any]:
+def options_for(workload: Workload) -> dict[str, Any]:
     envs, steps, epochs, minibatches = workload.shape
-    options = {
+    return {
         "algo": workload.algo,
         "num_envs": envs,
         "num_steps": steps,
@@ -31,9 +33,13 @@ def run(workload: Workload, **overrides: Any) -> dict[str, Any]:
         "device": workload.device,
         **FEATURES[workload.feature],
     }
-    with scratch_trainer(workload.env_id, **options | overrides) as trainer:
-        seen = [report.episodic_return for report in trainer if report.episodic_return is not None]
-    return trainer.summary | {"first_return": seen[0] if seen else None}
+
+
+def run(workload: Workload, **overrides: Any) -> Result:
+    with scratch_trainer(workload.env_id, **options_for(workload) | overrides) as trainer:
+        returns = [report.episodic_return for report in trainer]
+    first_return = next((value for value in returns if value is not None), None)
+    return trainer.summary | {"first_return": first_return}
 
 
 if __name__ == "__main__":

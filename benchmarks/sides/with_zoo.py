@@ -3,23 +3,35 @@
 import json
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
-_WIDE = {"log_std_init": -2, "ortho_init": False, "activation_fn": torch.nn.ReLU}
-_WIDE |= {"net_arch": [256, 256]}
+_WIDE = {
+    "net_arch": [256, 256],
+    "activation_fn": torch.nn.ReLU,
+    "log_std_init": -2,
+    "ortho_init": False,
+}
 _NAMES = "n_steps", "batch_size", "n_epochs", "gamma", "gae_lambda", "learning_rate", "ent_coef"
+
+
+def _linear(start: float) -> Callable[[float], float]:
+    return lambda progress_remaining: start * progress_remaining
+
 
 # By env: the steps, the envs, whether they are normalised, the values of _NAMES, and the rest.
 # fmt: off
 SETTINGS: dict[str, tuple[Any, ...]] = {
-    "CartPole-v1": (1e5, 8, False, (32, 256, 20, 0.98, 0.8, lambda left: 1e-3 * left, 0),
-                    {"clip_range": lambda left: 0.2 * left}),
+    "CartPole-v1": (1e5, 8, False, (32, 256, 20, 0.98, 0.8, _linear(1e-3), 0),
+                    {"clip_range": _linear(0.2)}),
     "Acrobot-v1": (1e6, 16, True, (256, 64, 4, 0.99, 0.94, 3e-4, 0), {}),
     "Pendulum-v1": (1e5, 4, False, (1024, 64, 10, 0.9, 0.95, 1e-3, 0),
                     {"use_sde": True, "sde_sample_freq": 4}),
@@ -44,14 +56,17 @@ SETTINGS: dict[str, tuple[Any, ...]] = {
 
 def run(env_id: str, seed: int) -> dict[str, Any]:
     torch.set_num_threads(1)
-    steps, num_envs, normalises, values, others = SETTINGS[env_id]
-    options = dict(zip(_NAMES, values, strict=True)) | others
-    envs = make_vec_env(env_id, num_envs, seed)
-    envs = VecNormalize(envs, gamma=options["gamma"]) if normalises else envs
+    steps, num_envs, is_normalised, values, other_options = SETTINGS[env_id]
+    options = dict(zip(_NAMES, values, strict=True)) | other_options
+    # Given an id, make_vec_env would set a render_mode, which slows LunarLander down.
+    envs = make_vec_env(partial(gym.make, env_id), num_envs, seed)
+    if is_normalised:
+        envs = VecNormalize(envs, gamma=options["gamma"])
     model = PPO("MlpPolicy", envs, seed=seed, device="cpu", **options)
     started = time.perf_counter()
     model.learn(int(steps))
-    seconds, envs.training = time.perf_counter() - started, False
+    seconds = time.perf_counter() - started
+    envs.training = False  # freezes the normalisers
     return {"eval_return": float(evaluate_policy(model, envs, 100)[0]), "seconds": seconds}
 
 
