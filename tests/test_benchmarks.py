@@ -1,28 +1,60 @@
-"""The benchmarks' own arithmetic, on which the docs' conclusions rest."""
+"""The benchmarks: their arithmetic, and vecpg's side of each on a tiny input."""
+
+import math
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, freeze_probe_critic, python, trained, trainer
+from gymnasium.spaces import Box
+from helpers import ROOT, freeze_probe_critic, python, randomised, train, trained, trainer
 from toy_envs import probe
 
+import vecpg
+from benchmarks import (
+    ablations,
+    defaults,
+    interfaces,
+    learning,
+    ranks,
+    returns_engine,
+    sampling,
+    scaling,
+    survival,
+    throughput,
+)
 from benchmarks.baseline import variance
+from benchmarks.devices import sides as device_sides
+from benchmarks.sides import with_vecpg
 from benchmarks.truncation import tabular, trials
+from benchmarks.workloads import SUITES
+
+NEEDS_BENCHMARK_EXTRA = {"HalfCheetah-v5", "Hopper-v5", "LunarLander-v3"}
+# One workload for each combination of code paths.
+WORKLOADS = {
+    (workload.vectorization, workload.algo, workload.engine, workload.feature): workload
+    for _, workloads in SUITES.values()
+    for workload in workloads
+    if workload.env_id not in NEEDS_BENCHMARK_EXTRA
+}
 
 
-def test_the_reset_bug_gives_the_probes_12():
+def test_the_reset_bug_bootstraps_from_the_first_state():
     with trainer(probe, gamma=0.9, hidden_sizes=[], num_steps=6, total_timesteps=9) as run:
         freeze_probe_critic(run.policy)
         trials.bootstrap_from_reset(run.collector)
-        np.testing.assert_allclose(run.learner.estimate(run.collector.collect()).targets[2::3], 12)
+        targets = run.learner.estimate(run.collector.collect()).targets
+    np.testing.assert_allclose(targets[2::3], 3 + 0.9 * 10)
 
 
 def test_exact_values_match_closed_forms_and_the_env():
-    lap = 20 * 0.95**9 / (1 - 0.95**10)
-    assert tabular.output().best_values()[0] == pytest.approx(lap)
-    assert tabular.output().values(np.tile([0.0, 1], (10, 1)))[0] == pytest.approx(lap)
+    value_of_laps = 20 * 0.95**9 / (1 - 0.95**10)
+    always_walk = np.tile([0.0, 1], (10, 1))
+    assert tabular.harvest().best_values()[0] == pytest.approx(value_of_laps)
+    assert tabular.harvest().values(always_walk)[0] == pytest.approx(value_of_laps)
 
-    task, uniform = tabular.output(0.1), np.full((6, 10, 2), 0.5)
+    task, uniform = tabular.harvest(0.1), np.full((6, 10, 2), 0.5)
     with trainer(
         tabular.as_env(task), max_episode_steps=6, num_envs=40_000, whole_episodes=True
     ) as run:
@@ -34,20 +66,19 @@ def test_exact_values_match_closed_forms_and_the_env():
 
 
 def test_per_episode_gradients_equal_autograds():
-    policy = trained("CartPole-v1", total_timesteps=4000).policy
-    observations, actions, weights = (
-        torch.randn(5, 1, 4),
-        torch.randint(2, (5, 1, 1)),
-        torch.randn(5, 1),
-    )
-    samples = variance.samples_of(
-        policy, weights, weights, torch.ones(5, 1, dtype=bool), observations, actions
-    )
+    policy = randomised(trained("CartPole-v1", total_timesteps=4000).policy)
+    generator = torch.Generator().manual_seed(0)
+    observations = torch.randn(5, 1, 4, generator=generator)
+    actions = torch.randint(2, (5, 1, 1), generator=generator)
+    weights = torch.randn(5, 1, generator=generator)
+    valid = torch.ones(5, 1, dtype=bool)
+    samples = variance.samples_of(policy, weights, weights, valid, observations, actions)
+
     inputs = policy.inputs(observations[:, 0], policy.observation_normaliser.mean_scale_limit)
     (policy.evaluate_actions(inputs, actions[:, 0]).log_probs @ weights[:, 0]).backward()
     expected = [
-        torch.cat([own.weight.grad, own.bias.grad[:, None]], 1).ravel()
-        for own in policy.actor.layers
+        torch.cat([layer.weight.grad, layer.bias.grad[:, None]], 1).ravel()
+        for layer in policy.actor.layers
     ]
     np.testing.assert_allclose(
         samples.episode_gradients(weights)[0], torch.cat(expected), atol=1e-5
@@ -59,3 +90,127 @@ def test_the_truncation_benchmark_on_a_users_env(tmp_path):
     result = python("-m", "benchmarks.truncation", *flags.split(), "--output", tmp_path, cwd=ROOT)
     assert "| 2 | a2c " + "| 10.0 [10.0, 10.0] " * 5 in result.stdout, result.stderr
     assert (tmp_path / "toy_envs_Probe-v0.png").exists()
+
+
+def ablation_run(variant):
+    """Three rollouts of Pendulum, each of one minibatch."""
+    options = variant.options | {"num_envs": 4, "num_steps": 16, "eval_episodes": 0}
+    task = ablations.Task("Pendulum-v1", 3 * 64, 1)
+    with ablations.trainer_for(variant._replace(options=options), task, seed=0) as run:
+        list(run)
+    return run
+
+
+def test_each_ablation_trains_other_weights_than_its_control():
+    weights = {
+        variant.name: torch.nn.utils.parameters_to_vector(ablation_run(variant).policy.parameters())
+        for variant in ablations.VARIANTS
+    }
+    for variant in ablations.VARIANTS[1:]:
+        assert not torch.equal(weights[variant.name], weights[variant.control]), variant.name
+
+
+def test_recomputing_advantages_changes_neither_the_steps_nor_the_statistics_counts():
+    (variant,) = (row for row in ablations.VARIANTS if row.change is ablations.recompute_advantages)
+    for run in ablation_run(variant), ablation_run(ablations.VARIANTS[0]):
+        assert run.report.gradient_steps == 3 * ablations.PPO_EPOCHS
+        for normaliser in run.policy.observation_normaliser, run.policy.value_normaliser:
+            counts, _, _ = normaliser.moments
+            assert (counts == 3 * 64).all()
+
+
+def test_restoring_the_value_statistics_keeps_the_values():
+    policy = randomised(train("CartPole-v1", total_timesteps=4000))
+    identity = vecpg.Policy(policy.observation_space, policy.action_space).value_normaliser
+    observations = np.random.default_rng(0).normal(size=(5, 4))
+    before = policy.value(observations)
+    ablations.restore_value_statistics(policy, identity.state_dict())
+    assert policy.value_normaliser.is_empty
+    np.testing.assert_allclose(policy.value(observations), before, rtol=1e-4, atol=1e-4)
+
+
+def test_correlated_noise_keeps_a_variance_of_one():
+    noise = ablations.CorrelatedGenerator(np.random.PCG64(0)).standard_normal((3, 50_000))
+    expected = [[1, 0.5, 0.25], [0.5, 1, 0.5], [0.25, 0.5, 1]]
+    np.testing.assert_allclose(np.cov(noise), expected, atol=0.03)
+
+
+@pytest.mark.parametrize("workload", WORKLOADS.values(), ids=lambda workload: workload.label)
+def test_throughput_does_the_work_of_its_shape(workload):
+    epochs, minibatches = (3, 2) if workload.algo == "ppo" else (1, 1)
+    workload = workload._replace(shape=(2, 4, epochs, minibatches), rollouts=2)
+    result = with_vecpg.run(workload) | {"process_seconds": 1.0}
+    assert result["steps"] >= 16
+    assert result["gradient_steps"] == 2 * epochs * minibatches
+    peer = result | {"steps_per_second": result["steps_per_second"] / 4}
+    comparison = throughput.Comparison(workload, result, peer, {}, None, None)
+    assert "**4.00**" in throughput.summary_cells(comparison)
+
+
+def test_devices_times_vecpg_and_the_eager_loop(monkeypatch):
+    monkeypatch.setattr(device_sides, "MIN_SECONDS", 1e-9)
+    threads = torch.get_num_threads()
+    for side in device_sides.with_vecpg, device_sides.with_eager:
+        assert side("cpu", 8, 4).keys() == {"collect", "update"}
+    job = device_sides.Update(Box(-9, 9, (3,)), Box(-1, 1, (2,)), 2, 8, 1, 2)
+    for side in device_sides.update_of_vecpg, device_sides.update_of_eager:
+        assert math.isfinite(side(job, "cpu"))
+    assert torch.get_num_threads() == threads
+
+
+def test_interfaces_trains_on_gymnasiums_env_for_the_stated_steps(monkeypatch):
+    name, (workload, _) = next(iter(interfaces.TRAINING.items()))
+    monkeypatch.setattr(interfaces, "TRAINING", {name: (workload, [8])})
+    monkeypatch.setattr(interfaces, "EPISODES", 2)
+    run_dir = train("CartPole-v1", total_timesteps=64).run_dir
+    results = {row: job() for row, job in interfaces.vecpg_jobs(run_dir)}
+    assert results["`policy.act` on 100,000"].shape == (100_000,)
+    assert len(results[interfaces.EVALUATION].returns) == 2
+    assert (results[name].steps, results[name].gradient_steps) == (4096, 2 * 4 * 8)
+    assert with_vecpg.run(workload)["vectorization"] == "sync"
+
+
+def test_sampling_measures_the_paths_that_an_env_has(monkeypatch):
+    monkeypatch.setattr(sampling, "SECONDS", 0.001)
+    monkeypatch.setattr(sampling, "PATHS", ["sync", "native", "compiled", "workers"])
+    rates = sampling.measure("Pendulum-v1", num_envs=2, repeats=1)
+    assert rates.keys() == {"bare", "sync", "compiled", "workers"}
+
+
+def test_scaling_counts_the_rollouts_bytes():
+    result = scaling.measure("compiled", num_envs=4, num_steps=8, steps=64)
+    observations, floats, flags = 9 * 4 * 16, 3 * 8 * 4 * 4, 3 * 8 * 4
+    assert result["rollout"] == observations + floats + flags
+    assert result["peak"] > result["beyond_imports"]
+
+
+def test_ranks_reads_the_rate_of_a_run_under_torchrun():
+    assert math.isfinite(ranks.steps_per_second(1, "ppo", "CartPole-v1", steps=64))
+
+
+def test_defaults_evaluates_a_run():
+    summary = defaults.summary_of("Pendulum-v1", total_timesteps=64, max_episode_steps=1)
+    assert -16.3 < summary["eval_return"] < 0  # the range of one step's reward
+
+
+def test_learning_prints_the_mean_of_its_seeds_and_draws_them(capsys):
+    task = learning.Task("CartPole-v1", mark=500, steps=4096)
+    run_dirs = learning.train(task, range(2), Path("runs"))
+    learning.print_scores(task, run_dirs)
+    mean = np.mean([learning.read_summary(run_dir)["eval_return"] for run_dir in run_dirs])
+    printed = re.search(r"\| ([\d.]+) ±", capsys.readouterr().out)[1]
+    assert float(printed) == pytest.approx(mean, abs=0.5)
+    learning.draw({task: run_dirs}, Path("curves.png"))
+    assert Path("curves.png").exists()
+
+
+def test_survival_prints_the_memory_at_each_milestone(capsys):
+    survival.memory([2048, 4096])
+    assert re.findall(r"(\S+) steps: [\d.]+ MiB", capsys.readouterr().out) == ["2,048", "4,096"]
+
+
+def test_both_sides_of_the_returns_benchmark_compute_the_same():
+    arrays = returns_engine.random_rollout(50, 8)
+    expected = returns_engine.torch_loop_targets(arrays.as_tensors())
+    for rollout in arrays, arrays.as_tensors():
+        np.testing.assert_allclose(returns_engine.vecpg_targets(rollout), expected, atol=1e-5)

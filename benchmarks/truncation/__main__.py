@@ -14,7 +14,8 @@ from benchmarks.harness import in_parallel
 from benchmarks.truncation import figures
 from benchmarks.truncation.studies import STUDIES, Study, on_env
 from benchmarks.truncation.trials import TREATMENTS, run_trial
-from vecpg.config.options import ALGORITHMS, check_option
+from vecpg.config.algorithms import ALGORITHMS
+from vecpg.config.options import check_option
 
 
 def run_study(study: Study, seeds: int, episodes: int) -> figures.Rows:
@@ -55,35 +56,38 @@ def parse() -> argparse.Namespace:
     add("--algos", nargs="+", choices=ALGORITHMS, help="(default: reinforce ppo)")
     add("--total-timesteps", type=int, help="for each run (default: 200,000)")
     options = parser.parse_args()
-    own = "env_kwargs", "limits", "eval_limit", "algos", "total_timesteps"
-    if not options.env_id and any(getattr(options, name) for name in own):
+    needs_env_id = "env_kwargs", "limits", "eval_limit", "algos", "total_timesteps"
+    if not options.env_id and any(getattr(options, name) for name in needs_env_id):
         parser.error("the options for your own env need --env-id")
     if options.env_id and (options.studies or not options.limits):
         parser.error("--env-id needs --limits, and takes the place of --studies")
     return options
 
 
+def chosen_studies(options: argparse.Namespace) -> dict[str, Study]:
+    """The studies to run, by the names of their files."""
+    if options.studies:
+        return {name: STUDIES[name] for name in options.studies}
+    if not options.env_id:
+        return {name: STUDIES[name] for name in STUDIES if not (options.quick and name == "hopper")}
+    limits = sorted(set(options.limits))
+    eval_limit = options.eval_limit or limits[-1]
+    steps = dict.fromkeys(options.algos or ["reinforce", "ppo"], options.total_timesteps or 200_000)
+    env_kwargs = check_option("env_kwargs", options.env_kwargs)
+    name = options.env_id.replace("/", "_").replace(":", "_")
+    return {name: on_env(options.env_id, limits, eval_limit, steps, env_kwargs=env_kwargs)}
+
+
 def main(options: argparse.Namespace) -> None:
-    if options.env_id:
-        limits, kwargs = sorted(set(options.limits)), check_option("env_kwargs", options.env_kwargs)
-        steps = dict.fromkeys(
-            options.algos or ["reinforce", "ppo"], options.total_timesteps or 200_000
-        )
-        study = on_env(
-            options.env_id, limits, options.eval_limit or limits[-1], steps, env_kwargs=kwargs
-        )
-        studies = {options.env_id.replace("/", "_").replace(":", "_"): study}
-    else:
-        names = options.studies or [
-            name for name in STUDIES if name != "hopper" or not options.quick
-        ]
-        studies = {name: STUDIES[name] for name in names}
+    studies = chosen_studies(options)
     seeds, episodes = (2, 2) if options.quick else (10, 20)
     seeds = check_option("num_seeds", seeds if options.seeds is None else options.seeds)
 
     options.output.mkdir(parents=True, exist_ok=True)
     for name, study in studies.items():
-        study, file = shortened(study) if options.quick else study, options.output / f"{name}.json"
+        if options.quick:
+            study = shortened(study)
+        file = options.output / f"{name}.json"
         if not options.redraw:
             print(f"Running {name} ...", file=sys.stderr, flush=True)
             file.write_text(json.dumps(run_study(study, seeds, episodes)))

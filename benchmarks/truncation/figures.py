@@ -17,16 +17,18 @@ from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, style_axes
 
 Rows = list[dict[str, Any]]  # one for each trial
 _MARKERS = "osD^v"
+_PRIZE_COLOURS: dict[float, str] = {50: "#aecde8", 20: "#ffd0a0", 0: "#eeeeee"}
 
 
-def chosen(rows: Rows, **wanted: Any) -> Rows:
+def matching(rows: Rows, **wanted: Any) -> Rows:
     return [row for row in rows if all(row[key] == value for key, value in wanted.items())]
 
 
-def estimates(study: Study, rows: Rows, algo: str, treatment: str, measure: str) -> Estimate:
-    """With an entry for each setting."""
-    own = [chosen(rows, label=s.label, algo=algo, treatment=treatment) for s in study.settings]
-    return estimate(np.transpose([[row[measure] for row in seeds] for seeds in own]))
+def estimates(study: Study, rows: Rows, algo: str, treatment: str, metric: str) -> Estimate:
+    """The estimate of a metric over the seeds, with an entry for each setting."""
+    rows = matching(rows, algo=algo, treatment=treatment)
+    by_setting = [matching(rows, label=setting.label) for setting in study.settings]
+    return estimate(np.transpose([[row[metric] for row in seeds] for seeds in by_setting]))
 
 
 def algos_in(rows: Rows) -> list[str]:
@@ -34,11 +36,11 @@ def algos_in(rows: Rows) -> list[str]:
 
 
 def print_tables(study: Study, rows: Rows) -> None:
-    for measure, caption in study.measures.items():
+    for metric, caption in study.metrics.items():
         print(f"\n{study.title}: {caption}\n")
         print_header(study.axis or "task", "algo", *TREATMENTS)
         for algo in algos_in(rows):
-            columns = [estimates(study, rows, algo, own, measure) for own in TREATMENTS]
+            columns = [estimates(study, rows, algo, name, metric) for name in TREATMENTS]
             for index, setting in enumerate(study.settings):
                 cells = (Estimate(*(part[index] for part in column)) for column in columns)
                 print_row(setting.label, algo, *cells)
@@ -46,19 +48,15 @@ def print_tables(study: Study, rows: Rows) -> None:
 
 def draw(study: Study, rows: Rows, file: Path) -> None:
     algos, seeds = algos_in(rows), len({row["seed"] for row in rows})
-    size = max(4.6 * len(algos), 8), 1.3 + 2.6 * len(study.measures)
+    size = max(4.6 * len(algos), 8), 1.3 + 2.6 * len(study.metrics)
     figure = Figure(figsize=size, layout="constrained")
     figure.suptitle(f"{study.title}\n{INTERVAL_NOTE} ({seeds} seeds)", fontsize=11)
-    grid = figure.subplots(
-        len(study.measures), len(algos), sharex=True, sharey="row", squeeze=False
-    )
-    for line, (measure, caption) in zip(grid, study.measures.items(), strict=True):
-        line[0].set_ylabel(caption, fontsize=9)
-        for axes, algo in zip(line, algos, strict=True):
+    grid = figure.subplots(len(study.metrics), len(algos), sharex=True, sharey="row", squeeze=False)
+    for panels, (metric, caption) in zip(grid, study.metrics.items(), strict=True):
+        panels[0].set_ylabel(caption, fontsize=9)
+        for axes, algo in zip(panels, algos, strict=True):
             for index, treatment in enumerate(TREATMENTS):
-                _draw_treatment(
-                    axes, study, estimates(study, rows, algo, treatment, measure), index
-                )
+                _draw_treatment(axes, study, estimates(study, rows, algo, treatment, metric), index)
             style_axes(axes)
     for top, bottom, algo in zip(grid[0], grid[-1], algos, strict=True):
         top.set_title(algo.upper())
@@ -68,19 +66,19 @@ def draw(study: Study, rows: Rows, file: Path) -> None:
     figure.savefig(file, dpi=100)
 
 
-def _draw_treatment(axes: Axes, study: Study, own: Estimate, index: int) -> None:
+def _draw_treatment(axes: Axes, study: Study, values: Estimate, index: int) -> None:
     labels = [setting.label for setting in study.settings]
     # Markers of falling size stay visible where treatments agree.
     style = {"marker": _MARKERS[index], "markersize": 10 - 1.4 * index}
     if study.axis and len(labels) > 1:
-        draw_band(axes, labels, own, TREATMENTS[index], index, **style)
+        draw_band(axes, labels, values, TREATMENTS[index], index, **style)
         axes.set_xscale("log" if "limit" in study.axis else "linear")
         axes.set_xticks(labels, [f"{label:,}" for label in labels])
         axes.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
         return
-    places = np.arange(len(labels)) + 0.14 * (index - 2)
-    axes.vlines(places, own.low, own.high, color=f"C{index}")
-    axes.plot(places, own.iqm, _MARKERS[index], color=f"C{index}", label=TREATMENTS[index])
+    positions = np.arange(len(labels)) + 0.14 * (index - 2)
+    axes.vlines(positions, values.low, values.high, color=f"C{index}")
+    axes.plot(positions, values.iqm, _MARKERS[index], color=f"C{index}", label=TREATMENTS[index])
     axes.set_xticks(
         range(len(labels)), [str(label).replace(", ", "\n") for label in labels], fontsize=8.5
     )
@@ -96,18 +94,16 @@ def draw_grid_policies(rows: Rows, file: Path) -> None:
         "Following the arrows, blue cells reach the 50 and orange ones the 20; a dot is staying",
         fontsize=11,
     )
-    for line, algo in zip(
+    for panels, algo in zip(
         figure.subplots(len(algos), len(TREATMENTS), squeeze=False), algos, strict=True
     ):
-        line[0].set_ylabel(algo.upper())
-        for axes, treatment in zip(line, TREATMENTS, strict=True):
-            own = chosen(rows, label="5x5 grid", algo=algo, treatment=treatment)
-            votes = np.transpose([row["first_actions"] for row in own])
+        panels[0].set_ylabel(algo.upper())
+        for axes, treatment in zip(panels, TREATMENTS, strict=True):
+            seeds = matching(rows, label="5x5 grid", algo=algo, treatment=treatment)
+            votes = np.transpose([row["first_actions"] for row in seeds])
             actions = [Counter(cell).most_common(1)[0][0] for cell in votes]
             for cell, action in enumerate(actions):
-                colour = {50: "#aecde8", 20: "#ffd0a0"}.get(
-                    prizes.get(cell) or _prize_from(task, actions, cell), "#eeeeee"
-                )
+                colour = _PRIZE_COLOURS[prizes.get(cell) or _prize_from(task, actions, cell)]
                 row, column = divmod(cell, 5)
                 axes.fill_between(
                     [column - 0.47, column + 0.47], row - 0.47, row + 0.47, color=colour
@@ -120,8 +116,9 @@ def draw_grid_policies(rows: Rows, file: Path) -> None:
 
 
 def _prize_from(task: tabular.Task, actions: list[int], cell: int) -> float:
+    """The prize that following `actions` from `cell` leads to, or 0 if they go in a circle."""
     for _ in actions:
         if task.successors[cell, actions[cell]] == tabular.END:
-            return task.rewards[cell, actions[cell]] + 1
+            return task.rewards[cell, actions[cell]] + 1  # without the move's cost
         cell = task.successors[cell, actions[cell]]
     return 0

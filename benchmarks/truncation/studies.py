@@ -9,20 +9,21 @@ from benchmarks.truncation.trials import Setting, wide_cartpole
 class Study(NamedTuple):
     title: str
     settings: list[Setting]
-    measures: dict[str, str]  # the figures to show, with their captions
+    metrics: dict[str, str]  # the metrics to show, with their captions
     axis: str | None = None  # what the settings' labels are, where they are numbers
 
 
+# Steps of training, by algorithm.
 _TABULAR = {"reinforce": 400_000, "ppo": 60_000}
-# Staying beats a hopeless walk by 3 where goals pay 50, so it is learned last.
-_PATIENT = {"reinforce": 3_000_000, "ppo": 400_000}
+# Far from both goals, staying beats walking by only 3 where a goal pays 50, so it is learned last.
+_TWO_GOALS = {"reinforce": 3_000_000, "ppo": 400_000}
 _CLASSIC = {"reinforce": 1_000_000, "ppo": 120_000}
 _LIMIT = "time limit in training (steps)"
 _EXACT = {
     "share_of_best": "discounted return, % of the best",
     "critic_error": "critic's error (RMS, reward units)",
 }
-_GOALS = {
+_RETURNS = {
     "return": "return with no limit",
     "return_at_limit": "return within the limit",
     "critic_error": _EXACT["critic_error"],
@@ -43,6 +44,11 @@ def on_env(
     )
 
 
+def _hazard(timeout_percent: float, limit: int) -> float:
+    """The probability of terminating per step that leaves this percentage to time out."""
+    return 1 - (timeout_percent / 100) ** (1 / limit)
+
+
 def _cartpole(label: str, env: object, limit: int, **options: float) -> Setting:
     return Setting(label, env, limit, _CLASSIC, None, {"eval_max_episode_steps": 500, **options})
 
@@ -51,20 +57,20 @@ STUDIES = {
     "length": Study(
         "Harvest, where every episode times out",
         [
-            Setting(limit, tabular.output, limit, _TABULAR, (), _EXPLORING)
+            Setting(limit, tabular.harvest, limit, _TABULAR, (), _EXPLORING)
             for limit in (5, 10, 25, 50, 200, 1000)
         ],
         _EXACT,
         _LIMIT,
     ),
     "pendulum": on_env("Pendulum-v1", [5, 10, 25, 50, 200, 1000], 200, _CLASSIC)._replace(
-        measures={"return": "evaluation return"}
+        metrics={"return": "evaluation return"}
     ),
     "share": Study(
         "Harvest at a limit of 10, where episodes also terminate at random",
         [
-            Setting(share, tabular.output, 10, _TABULAR, (1 - (share / 100) ** 0.1,), _EXPLORING)
-            for share in (1, 10, 25, 50, 75, 100)
+            Setting(percent, tabular.harvest, 10, _TABULAR, (_hazard(percent, 10),), _EXPLORING)
+            for percent in (1, 10, 25, 50, 75, 100)
         ],
         _EXACT,
         "% of episodes that time out",
@@ -81,23 +87,23 @@ STUDIES = {
     "unseen": Study(
         "The prize of 6, by whether training ever acts in the state that the timeout ends in",
         [
-            Setting(label, tabular.prize, 5, _TABULAR, (6, seen), _EXPLORING)
-            for label, seen in [("sometimes", True), ("never", False)]
+            Setting(label, tabular.prize, 5, _TABULAR, (6, starts_after_prize), _EXPLORING)
+            for label, starts_after_prize in [("sometimes", True), ("never", False)]
         ],
         _EXACT,
     ),
     "two-goals": Study(
         "Two goals that pay 50 and 20, at a limit of 3",
         [
-            Setting("5x5 grid", tabular.two_goals, 3, _PATIENT, (5, 5), _EXPLORING),
-            Setting("13-cell corridor", tabular.two_goals, 3, _PATIENT, (1, 13), _EXPLORING),
+            Setting("5x5 grid", tabular.two_goals, 3, _TWO_GOALS, (5, 5), _EXPLORING),
+            Setting("13-cell corridor", tabular.two_goals, 3, _TWO_GOALS, (1, 13), _EXPLORING),
         ],
-        _GOALS,
+        _RETURNS,
     ),
     "last-moment": Study(
         "Last Moment, at a limit of 5",
         [Setting("Last Moment", tabular.last_moment, 5, _TABULAR, (), _EXPLORING)],
-        {name: _GOALS[name] for name in ("return_at_limit", "critic_error")},
+        {name: _RETURNS[name] for name in ("return_at_limit", "critic_error")},
     ),
     "cartpole": Study(
         "CartPole, evaluated at a limit of 500",

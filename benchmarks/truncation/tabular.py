@@ -16,7 +16,7 @@ Array = NDArray[np.float64]
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """Moves are deterministic, but each also terminates the episode with chance `hazard`."""
+    """Moves are deterministic, but each also terminates the episode with probability `hazard`."""
 
     successors: NDArray[np.int64]  # [states, actions]
     rewards: Array
@@ -25,20 +25,20 @@ class Task:
     hazard: float = 0.0
 
     def action_values(self, values: Array, gamma: float) -> Array:
-        later = np.where(self.successors == END, 0, values[self.successors])
-        return self.rewards + gamma * (1 - self.hazard) * later
+        next_values = np.where(self.successors == END, 0, values[self.successors])
+        return self.rewards + gamma * (1 - self.hazard) * next_values
 
     def values_by_steps_left(self, policy: Array, gamma: float) -> Array:
-        """Row k is for k + 1 steps left, here and in `policy`: [steps, states, actions]."""
+        """The values of a [steps, states, actions] policy. Row k is for k + 1 steps left."""
         values = [np.zeros(len(self.rewards))]
         for probabilities in policy:
             values.append((probabilities * self.action_values(values[-1], gamma)).sum(1))
         return np.array(values[1:])
 
     def values(self, policy: Array) -> Array:
-        """Without a time limit, for a [states, actions] policy."""
-        flow = np.eye(len(policy)) - self.gamma * self.transitions(policy)
-        return np.linalg.solve(flow, (policy * self.rewards).sum(1))
+        """The values of a [states, actions] policy without a time limit."""
+        matrix = np.eye(len(policy)) - self.gamma * self.transitions(policy)
+        return np.linalg.solve(matrix, (policy * self.rewards).sum(1))
 
     def best_values(self) -> Array:
         values = np.zeros(len(self.rewards))
@@ -51,7 +51,7 @@ class Task:
         return (1 - self.hazard) * np.einsum("sa,sat->st", policy, arrives)
 
     def visits(self, policy: Array) -> Array:
-        """The chance of being in each state with k + 1 steps left."""
+        """The probability of being in each state with k + 1 steps left."""
         visits = [np.bincount(self.starts, minlength=len(self.rewards)) / len(self.starts)]
         for probabilities in policy[:0:-1]:
             visits.append(visits[-1] @ self.transitions(probabilities))
@@ -68,9 +68,9 @@ def as_env(task: Task) -> vecpg.CompiledEnv:
 
     @numba.njit
     def step(state, action, rng):
-        here = int(state[0])
-        state[0] = max(successors[here, action], 0)
-        return rewards[here, action], successors[here, action] == END or rng.random() < hazard
+        current = int(state[0])
+        state[0] = max(successors[current, action], 0)
+        return rewards[current, action], successors[current, action] == END or rng.random() < hazard
 
     states, actions = map(Discrete, rewards.shape)
     return vecpg.CompiledEnv(
@@ -79,49 +79,54 @@ def as_env(task: Task) -> vecpg.CompiledEnv:
 
 
 @cache
-def output(hazard: float = 0.0) -> Task:
-    """On a ring of ten cells, stay for 1 or walk on for nothing: a lap pays 20. Starts anywhere."""
+def harvest(hazard: float = 0.0) -> Task:
+    """A ring of ten cells, any of which is a start. Staying pays 1, and finishing a lap 20."""
     cells = np.arange(10)
     successors = np.stack([cells, (cells + 1) % 10], 1)
-    return Task(
-        successors, np.stack([1.0 + 0 * cells, 20.0 * (cells == 9)], 1), cells, 0.95, hazard
-    )
+    rewards = np.stack([np.ones(10), np.where(cells == 9, 20.0, 0.0)], 1)
+    return Task(successors, rewards, starts=cells, gamma=0.95, hazard=hazard)
 
 
 @cache
-def prize(reward: float, seen: bool = True) -> Task:
+def prize(reward: float, starts_after_prize: bool = True) -> Task:
     """The first action picks a road. One pays 1.5 forever; the other 1, but `reward` on step 5.
 
-    If the state after that step is `seen`, half of the episodes start in it.
+    With `starts_after_prize`, half of the episodes start in the state that follows that step.
     """
-    successors = np.array([[1, 2], *([following] * 2 for following in (1, 3, 4, 5, 6, 6))])
-    rewards = np.array([[1.5, 1], *([pay] * 2 for pay in (1.5, 1, 1, 1, reward, 1))], float)
-    return Task(successors, rewards, np.array([0, 6] if seen else [0]), 0.9)
+    # Both actions do the same in every state but the first.
+    successors = np.array([[1, 2], *([state, state] for state in (1, 3, 4, 5, 6, 6))])
+    rewards = np.array([[1.5, 1], *([pay, pay] for pay in (1.5, 1, 1, 1, reward, 1))], float)
+    starts = np.array([0, 6] if starts_after_prize else [0])
+    return Task(successors, rewards, starts, gamma=0.9)
 
 
 @cache
 def last_moment() -> Task:
-    """Stay for nothing, or jump for 1 into a trap that costs 1 on every later step."""
-    return Task(np.array([[0, 1], [1, 1]]), np.array([[0.0, 1], [-1, -1]]), np.array([0]), 0.9)
+    """Stay for nothing, or jump for 1 into a trap that costs 1 on every next_values step."""
+    successors, rewards = np.array([[0, 1], [1, 1]]), np.array([[0.0, 1], [-1, -1]])
+    return Task(successors, rewards, starts=np.array([0]), gamma=0.9)
 
 
 MOVES = [(0, 0), (0, 1), (0, -1), (-1, 0), (1, 0)]  # stay, right, left, up, down
 
 
 def goals(rows: int, columns: int) -> dict[int, float]:
-    """Top right and bottom left."""
+    """The prizes by cell: top right and bottom left."""
     return {columns - 1: 50.0, (rows - 1) * columns: 20.0}
 
 
 @cache
 def two_goals(rows: int, columns: int) -> Task:
     """A move costs 1, staying is free, and a goal pays and ends the episode. Starts anywhere."""
-    moves, prizes = MOVES[: 5 if rows > 1 else 3], goals(rows, columns)
+    moves = MOVES if rows > 1 else MOVES[:3]
+    prizes = goals(rows, columns)
     successors = np.zeros((rows * columns, len(moves)), np.int64)
     rewards = np.zeros(successors.shape)
     for cell, action in np.ndindex(successors.shape):
-        place = np.clip(np.add(divmod(cell, columns), moves[action]), 0, (rows - 1, columns - 1))
-        target = place[0] * columns + place[1]
+        moved = np.add(divmod(cell, columns), moves[action])
+        row, column = np.clip(moved, 0, (rows - 1, columns - 1))
+        target = row * columns + column
         successors[cell, action] = END if target in prizes else target
-        rewards[cell, action] = prizes.get(target, 0) - (action > 0)
-    return Task(successors, rewards, np.setdiff1d(np.arange(rows * columns), list(prizes)), 0.99)
+        rewards[cell, action] = prizes.get(target, 0) - (1 if action else 0)
+    starts = np.setdiff1d(np.arange(rows * columns), list(prizes))
+    return Task(successors, rewards, starts, gamma=0.99)
