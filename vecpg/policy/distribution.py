@@ -1,4 +1,4 @@
-"""The distribution over rows of actions: a categorical for each choice, and then Gaussians."""
+"""The action distribution: a categorical for each discrete choice, then a diagonal Gaussian."""
 
 import numpy as np
 import torch
@@ -9,79 +9,90 @@ from vecpg.envs.actions import ActionCodec
 
 
 class Distribution(nn.Module):
-    """Takes the actor's `outputs`. A `mask` is [B, logits], and positive where allowed."""
+    """Samples and evaluates actions, given the actor's outputs.
 
-    padding: Tensor
+    `outputs` is [B, logits + means]. `log_std` is None without continuous actions. A `mask` is
+    [B, logits], and positive where an option is allowed. An action is a row with the index of each
+    choice, and then the continuous values.
+    """
+
+    padded_columns: Tensor
 
     def __init__(self, codec: ActionCodec) -> None:
         super().__init__()
-        self._logits, self._choices = codec.logits, len(codec.groups)
-        self._widest = int(codec.groups.max(initial=1))
-        self._is_ragged = self._choices * self._widest != self._logits
-        # Choices of unequal size are padded with a last logit that is never chosen.
-        options, starts = np.arange(self._widest), codec.groups.cumsum() - codec.groups
-        columns = np.where(options < codec.groups[:, None], starts[:, None] + options, self._logits)
-        self.register_buffer("padding", torch.tensor(columns), persistent=False)
+        sizes = codec.groups
+        self._num_logits, self._num_choices = codec.logits, len(sizes)
+        self._max_options = int(sizes.max(initial=1))
+        self._is_ragged = self._num_choices * self._max_options != self._num_logits
+        # Choices with fewer options are padded with an extra logit, which is always masked.
+        options, starts = np.arange(self._max_options), sizes.cumsum() - sizes
+        columns = np.where(options < sizes[:, None], starts[:, None] + options, self._num_logits)
+        self.register_buffer("padded_columns", torch.tensor(columns), persistent=False)
 
     def sample(
         self, outputs: Tensor, log_std: Tensor | None, mask: Tensor | None, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Actions and their log-probabilities, which are NaN where a mask allows nothing."""
+        """Turn `ActionCodec.draw_noise`'s noise into actions and their log-probabilities.
+
+        A log-probability is NaN where the mask allows nothing.
+        """
         actions, log_probs = [], []
-        if self._choices:
-            logits = self._grouped(outputs, mask)
-            table = logits.log_softmax(2)
-            probs = table.exp()
-            # The last possible option that starts at or below the noise: rounding picks no other.
-            reached = (probs.cumsum(2) - probs <= noise[:, : self._choices, None]) & (probs > 0)
+        if self._num_choices:
+            logits = self._logits_by_choice(outputs, mask)
+            option_log_probs = logits.log_softmax(2)
+            probs = option_log_probs.exp()
+            # Inverse CDF: take the last possible option whose interval starts at or below the
+            # noise, so that rounding can never pick a masked one.
+            reached = (probs.cumsum(2) - probs <= noise[:, : self._num_choices, None]) & (probs > 0)
             chosen = reached.cumsum(2).argmax(2, keepdim=True)
-            log_prob = table.gather(2, chosen)[..., 0]
+            log_prob = option_log_probs.gather(2, chosen)[..., 0]
             if mask is not None:
                 log_prob = log_prob.masked_fill(logits.amax(2) <= formulas.MASKED, torch.nan)
             actions.append(chosen[..., 0].float())
             log_probs.append(log_prob)
         if log_std is not None:
-            means = outputs[:, self._logits :]
-            actions.append(means + log_std.exp() * noise[:, self._choices :])
-            log_probs.append(_gaussian(means, log_std, actions[-1]))
-        return _joined(actions), _joined(log_probs).sum(1)
+            means = outputs[:, self._num_logits :]
+            actions.append(means + log_std.exp() * noise[:, self._num_choices :])
+            log_probs.append(_gaussian_log_prob(means, log_std, actions[-1]))
+        return _concatenate(actions), _concatenate(log_probs).sum(1)
 
-    def score(
+    def log_prob_and_entropy(
         self, outputs: Tensor, log_std: Tensor | None, mask: Tensor | None, actions: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The actions' log-probabilities, and the entropies."""
+        """The log-probability of each row's action, and the entropy of its distribution."""
         log_probs, entropies = [], []
-        if self._choices:
-            table = self._grouped(outputs, mask).log_softmax(2)
-            log_probs.append(table.gather(2, actions[:, : self._choices, None].long())[..., 0])
-            entropies.append(-(table.exp() * table).sum(2))
+        if self._num_choices:
+            option_log_probs = self._logits_by_choice(outputs, mask).log_softmax(2)
+            chosen = actions[:, : self._num_choices, None].long()
+            log_probs.append(option_log_probs.gather(2, chosen)[..., 0])
+            entropies.append(-(option_log_probs.exp() * option_log_probs).sum(2))
         if log_std is not None:
-            means = outputs[:, self._logits :]
-            log_probs.append(_gaussian(means, log_std, actions[:, self._choices :]))
+            means = outputs[:, self._num_logits :]
+            log_probs.append(_gaussian_log_prob(means, log_std, actions[:, self._num_choices :]))
             entropies.append(formulas.gaussian_entropy(log_std).expand_as(means))
-        return _joined(log_probs).sum(1), _joined(entropies).sum(1)
+        return _concatenate(log_probs).sum(1), _concatenate(entropies).sum(1)
 
-    def most_likely(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        if not self._choices:
+    def mode(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        """The most likely actions."""
+        if not self._num_choices:
             return outputs
-        chosen = self._grouped(outputs, mask).argmax(2).float()
-        means = outputs[:, self._logits :]
+        chosen = self._logits_by_choice(outputs, mask).argmax(2).float()
+        means = outputs[:, self._num_logits :]
         return torch.cat([chosen, means], 1) if means.shape[1] else chosen
 
-    def _grouped(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        """[B, choices, options]."""
-        logits = outputs if outputs.shape[1] == self._logits else outputs[:, : self._logits]
+    def _logits_by_choice(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        """The masked logits as [B, choices, options]."""
+        logits = outputs if outputs.shape[1] == self._num_logits else outputs[:, : self._num_logits]
         if mask is not None:
             logits = torch.where(mask > 0, logits, formulas.MASKED)
         if self._is_ragged:
-            return nn.functional.pad(logits, (0, 1), value=formulas.MASKED)[:, self.padding]
-        return logits.reshape(-1, self._choices, self._widest)
+            return nn.functional.pad(logits, (0, 1), value=formulas.MASKED)[:, self.padded_columns]
+        return logits.reshape(-1, self._num_choices, self._max_options)
 
 
-def _gaussian(means: Tensor, log_std: Tensor, actions: Tensor) -> Tensor:
-    log_probs: Tensor = formulas.gaussian_log_prob((actions - means) / log_std.exp(), log_std)
-    return log_probs
+def _gaussian_log_prob(means: Tensor, log_std: Tensor, actions: Tensor) -> Tensor:
+    return formulas.gaussian_log_prob((actions - means) / log_std.exp(), log_std)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
+def _concatenate(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

@@ -1,8 +1,9 @@
-"""The policy's modules put together, as functions of tensors."""
+"""The policy's modules put together: its construction, and its methods on tensors."""
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -29,35 +30,34 @@ from vecpg.policy.networks import (
 )
 from vecpg.policy.trunk import Inputs, Trunk
 
-Module = nn.Module | Callable[[], nn.Module] | None
+Module = nn.Module | Callable[[], nn.Module] | None  # a user's, or a function that makes it
 
 ROLES = "encoder", "actor", "critic"
 
-_WORK_PER_PIXEL = 250
-_owners: "WeakValueDictionary[int, Model]" = WeakValueDictionary()  # by the id of a user's tensor
+_MULTIPLY_ADDS_PER_PIXEL = 250
+# The model that trains each of the users' tensors, by the tensor's id.
+_owners: "WeakValueDictionary[int, Model]" = WeakValueDictionary()
 
 
 class ActionEvaluation(NamedTuple):
-    """The entries of a network that was not asked for are None."""
+    """A tensor with a row per sample in each field, or None if its network was not run."""
 
     log_probs: Any
     entropies: Any
-    values: Any  # in the critic's own units
+    values: Any  # normalised, as the critic gives them
     features: Any  # the actor's input
 
 
 class Model(nn.Module):
-    """An actor, a critic, what they share, and the statistics that scale their numbers.
+    """A trunk, an actor, a critic and their normalisers: what the engines run and train.
 
-    With a `time_limit` it observes the time left, as `finite-horizon` training needs, and when
-    `masked` it needs a mask at every step. `encoder`, `actor` and `critic` are a user's modules,
-    or functions that make them. `initialise=False` saves time where weights will be loaded.
+    Its subclass `Policy` adds the methods on raw observations, and documents the arguments.
     """
 
     def __init__(
         self,
-        observation_space: Space[Any],
-        action_space: Space[Any],
+        observation_space: Space[object],
+        action_space: Space[object],
         *,
         hidden_sizes: Sequence[int] = (64, 64),
         critic_hidden_sizes: Sequence[int] | None = None,
@@ -77,7 +77,7 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
-        given = {
+        architecture = {
             "hidden_sizes": hidden_sizes,
             "critic_hidden_sizes": critic_hidden_sizes,
             "activation": activation,
@@ -86,93 +86,98 @@ class Model(nn.Module):
             "actor_keys": actor_keys,
             "critic_keys": critic_keys,
         }
-        own = check_options(given | {"max_episode_steps": time_limit, "initial_std": initial_std})
-        self.time_limit: int | None = own.get("max_episode_steps")
-        self.hidden_sizes: tuple[int, ...] = own["hidden_sizes"]
-        self.activation: str = own["activation"]
-        # With the spaces and a user's modules, these make the same model again.
-        self.settings = {name: own.get(name) for name in given}
+        others = {"max_episode_steps": time_limit, "initial_std": initial_std}
+        options = check_options(architecture | others)
+        self.time_limit: int | None = options.get("max_episode_steps")
+        self.hidden_sizes: tuple[int, ...] = options["hidden_sizes"]
+        self.activation: str = options["activation"]
+        self.seed = seed
+        # Stored in the policy's file. With the spaces and a user's modules, they rebuild the model.
+        self.settings = {name: options.get(name) for name in architecture}
         self.settings |= {"time_limit": self.time_limit, "masked": masked}
-        self.action_codec = actions = ActionCodec(action_space)
+        self.action_codec = ActionCodec(action_space)
         self.observation_codec = codec = ObservationCodec(
             observation_space,
             self.time_limit,
-            own.get("actor_keys"),
-            own.get("critic_keys"),
-            actions.logits * masked,
-            state_size(memory, own["memory_size"]),
+            options.get("actor_keys"),
+            options.get("critic_keys"),
+            self.action_codec.logits if masked else 0,
+            state_size(memory, options["memory_size"]),
         )
-        # On one thread, so that a seed gives the same start whatever the number of cores.
+        # On one thread, so that a seed gives the same weights whatever the number of cores.
         with RngStreams(seed), torch_threads(1), torch.no_grad():
-            made = {"encoder": encoder, "actor": actor, "critic": critic}
-            modules = {role: _made(role, own) for role, own in made.items() if own is not None}
+            modules = _instantiate({"encoder": encoder, "actor": actor, "critic": critic})
             self.user_modules = tuple(modules)
-            self._take_over(list(modules.values()))
-            try:
-                self._build(modules, own, initialise)
-            except VecpgError:
-                raise
-            except Exception as error:
-                if not modules:
-                    raise
-                raise InputError(
-                    f"your {' or '.join(modules)} raised {error!r} on a batch of two blank "
-                    f"observations of {observation_space}"
-                ) from error
-        self.distribution = Distribution(actions)
+            with self._taking_over(modules):
+                self._build_networks(modules, options, initialise)
+        self.distribution = Distribution(self.action_codec)
         self.observation_normaliser = ObservationNormaliser(codec.features)
         self.value_normaliser = Normaliser(1)
-        self.seed = seed
-        # Roughly the multiply-adds of one pass through all networks.
-        self.multiply_adds_per_row = sum(
-            own.numel() for own in self.parameters()
-        ) + _WORK_PER_PIXEL * sum(part.entries for part in codec.images)
+        weights = sum(parameter.numel() for parameter in self.parameters())
+        pixels = sum(part.entries for part in codec.images)
+        self.multiply_adds_per_row = weights + _MULTIPLY_ADDS_PER_PIXEL * pixels  # roughly
         self.eval()  # acting and learning must see the same function, so there is no dropout
         for module in self.modules():
             if isinstance(module, nn.RNNBase):  # cuDNN differentiates these only in training mode
-                module.train().dropout = 0.0
+                module.train()
+                module.dropout = 0.0
 
-    def _take_over(self, modules: list[nn.Module]) -> None:
-        """A user's module is trained in place. A policy that had it before is left with a copy."""
-        together = nn.ModuleList(modules)
-        self._users_tensors = [*together.parameters(), *together.buffers()]
-        for tensor in self._users_tensors:
-            # A policy whose construction failed has no critic, and needs no copy.
-            if (owner := _owners.get(id(tensor))) not in (None, self) and hasattr(owner, "critic"):
+    @contextmanager
+    def _taking_over(self, modules: dict[str, nn.Module]) -> Iterator[None]:
+        """Become the owner of a user's modules, and blame them for errors in the block.
+
+        They are trained in place, so a model that owned them before goes on with copies.
+        """
+        together = nn.ModuleList(modules.values())
+        self._user_tensors = [*together.parameters(), *together.buffers()]
+        for tensor in self._user_tensors:
+            if (owner := _owners.get(id(tensor))) is not None:
                 owner._switch_to_copies()
-            _owners[id(tensor)] = self
         together.cpu().eval()
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, VecpgError) or not modules:
+                raise
+            raise InputError(
+                f"your {' or '.join(modules)} raised {error!r} on a batch of two blank "
+                f"observations of {self.observation_space}"
+            ) from error
+        for tensor in self._user_tensors:
+            _owners[id(tensor)] = self
 
     def _switch_to_copies(self) -> None:
-        places = {"encoder": (self.trunk, "encoder"), "actor": (self.actor, "module")}
-        places["critic"] = self.critic, "module"
-        copies = copied({role: getattr(*places[role]) for role in self.user_modules})
+        attributes = {
+            "encoder": (self.trunk, "encoder"),
+            "actor": (self.actor, "module"),
+            "critic": (self.critic, "module"),
+        }
+        copies = copy_modules({role: getattr(*attributes[role]) for role in self.user_modules})
         for role, module in copies.items():
-            setattr(*places[role], module)
-        while self._users_tensors:
-            _owners.pop(id(self._users_tensors.pop()), None)
+            setattr(*attributes[role], module)
+        while self._user_tensors:
+            _owners.pop(id(self._user_tensors.pop()), None)
 
-    def _build(
-        self, modules: dict[str, nn.Module], options: dict[str, Any], initialise: bool
+    def _build_networks(
+        self, modules: dict[str, nn.Module], options: Mapping[str, Any], initialise: bool
     ) -> None:
-        actions, own = self.action_codec, ("actor" in modules, "critic" in modules)
-        memory = options["memory"], options["memory_size"]
-        self.trunk = Trunk(self.observation_codec, modules.get("encoder"), *memory, own)
-        blanks = self.trunk(self.trunk.blank_inputs())
+        self.trunk = Trunk(
+            self.observation_codec, modules, options["memory"], options["memory_size"]
+        )
+        actor_input, critic_input = self.trunk(self.trunk.blank_inputs())
+        blank_inputs = {"actor": actor_input, "critic": critic_input}
 
-        def network(role: str, blank: Any, hidden: Any, outputs: int, gaussians: int) -> Network:
+        def build(role: str, hidden: Sequence[int], outputs: int, num_continuous: int) -> Network:
             if role not in modules:
-                return MLP(
-                    [blank.shape[1], *hidden, outputs], self.activation, gaussians, initialise
-                )
-            made = UserNetwork(modules[role], role, outputs, gaussians)
-            made(blank)  # which checks it, and sizes any lazy layer
-            return made
+                sizes = [blank_inputs[role].shape[1], *hidden, outputs]
+                return MLP(sizes, self.activation, num_continuous, initialise)
+            network = UserNetwork(modules[role], role, outputs, num_continuous)
+            network(blank_inputs[role])  # checks its output, and sizes any lazy layer
+            return network
 
-        gaussians = actions.outputs - actions.logits
-        self.actor = network("actor", blanks[0], self.hidden_sizes, actions.outputs, gaussians)
-        hidden = options.get("critic_hidden_sizes", self.hidden_sizes)
-        self.critic = network("critic", blanks[1], hidden, 1, 0)
+        outputs, logits = self.action_codec.outputs, self.action_codec.logits
+        self.actor = build("actor", self.hidden_sizes, outputs, outputs - logits)
+        self.critic = build("critic", options.get("critic_hidden_sizes", self.hidden_sizes), 1, 0)
         if self.actor.log_std is not None:
             self.actor.log_std.fill_(options["initial_std"]).log_()
 
@@ -193,54 +198,65 @@ class Model(nn.Module):
         actor, critic = set(self.actor.parameters()), set(self.critic.parameters())
         shared = (actor & critic) | set(self.trunk.parameters())
         return [
-            [own for own in self.parameters() if own in group and own.requires_grad]
+            [weight for weight in self.parameters() if weight in group and weight.requires_grad]
             for group in (actor - shared, critic - shared, shared)
         ]
 
     def acting_tensors(self) -> list[Tensor]:
-        """All that `draw` depends on, but for the normaliser."""
+        """The parameters and buffers that actions depend on, apart from the normaliser's."""
         modules = nn.ModuleList([self.trunk, self.actor])
-        return [own.data for own in itertools.chain(modules.parameters(), modules.buffers())]
+        return [tensor.data for tensor in (*modules.parameters(), *modules.buffers())]
 
-    def inputs(self, rows: Tensor, numbers: Any) -> Inputs:
-        """`numbers` are the observation normaliser's, on the device of the rows."""
-        return Inputs.of(self.observation_codec, rows, numbers)
+    def inputs(self, rows: Tensor, mean_scale_limit: Iterable[Tensor | float]) -> Inputs:
+        """Split and normalise observation rows. `mean_scale_limit` must be on their device."""
+        return Inputs.from_rows(self.observation_codec, rows, mean_scale_limit)
 
     def draw(self, inputs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Samples, their log-probabilities, and the memory's next state."""
+        """Sample raw actions. Returns them, their log-probabilities and the memory's next state."""
         features, state = self.trunk.for_actor(inputs)
         outputs = self.actor.forward(features)
         return *self.distribution.sample(outputs, self.actor.log_std, inputs.mask, noise), state
 
-    def most_likely(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+    def most_likely_actions(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        """The raw actions at the distribution's mode, and the memory's next state."""
         features, state = self.trunk.for_actor(inputs)
-        return self.distribution.most_likely(self.actor.forward(features), inputs.mask), state
+        return self.distribution.mode(self.actor.forward(features), inputs.mask), state
 
     def evaluate_actions(
         self, inputs: Inputs, actions: Tensor | None, steps: int = 1, critic: bool = True
     ) -> ActionEvaluation:
-        """Score `actions`, if there are any. `steps` is as in `Memory`."""
-        features, seen = self.trunk.forward(inputs, steps, actions is not None, critic)
-        scores: tuple[Any, Any] = None, None
+        """Run the actor if there are `actions` to evaluate, and the critic if `critic`.
+
+        `steps` is the length of the sequences in the batch, as in `Memory.forward`.
+        """
+        actor_input, critic_input = self.trunk.forward(inputs, steps, actions is not None, critic)
+        log_probs = entropies = None
         if actions is not None:
-            outputs = self.actor.forward(features)
-            scores = self.distribution.score(outputs, self.actor.log_std, inputs.mask, actions)
-        return ActionEvaluation(
-            *scores, self.critic.forward(seen)[:, 0] if critic else None, features
-        )
+            log_probs, entropies = self.distribution.log_prob_and_entropy(
+                self.actor.forward(actor_input), self.actor.log_std, inputs.mask, actions
+            )
+        values = self.critic.forward(critic_input)[:, 0] if critic else None
+        return ActionEvaluation(log_probs, entropies, values, actor_input)
 
 
-def _made(role: str, given: Any) -> nn.Module:
-    module = given() if callable(given) and not isinstance(given, nn.Module) else given
-    if not isinstance(module, nn.Module):
-        raise InputError(
-            f"{role} must be a torch.nn.Module, or a function that makes one; got {module!r}"
-        )
-    return module
+def _instantiate(arguments: Mapping[str, Module]) -> dict[str, nn.Module]:
+    """The user's modules by role, with each function replaced by the module that it makes."""
+    modules = {}
+    for role, argument in arguments.items():
+        if argument is None:
+            continue
+        is_function = callable(argument) and not isinstance(argument, nn.Module)
+        module = argument() if is_function else argument
+        if not isinstance(module, nn.Module):
+            raise InputError(
+                f"{role} must be a torch.nn.Module, or a function that makes one; got {module!r}"
+            )
+        modules[role] = module
+    return modules
 
 
-def copied(modules: dict[str, Any]) -> dict[str, Any]:
-    """Copies of a user's modules, with the same ties between them. Functions stay as they are."""
+def copy_modules(modules: Mapping[str, Module]) -> dict[str, Module]:
+    """Copy a user's modules together, so that tied weights stay tied. Functions are not copied."""
     instances = {role: module for role, module in modules.items() if isinstance(module, nn.Module)}
     # Torch cannot copy a tensor that was computed from weights, such as weight_norm leaves behind.
     memo = {
@@ -250,7 +266,7 @@ def copied(modules: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     try:
-        return modules | deepcopy(instances, memo)
+        return {**modules, **deepcopy(instances, memo)}
     except Exception as error:
         raise InputError(
             f"your {' or '.join(instances)} cannot be copied for a second policy ({error}). Pass a "
@@ -261,23 +277,25 @@ def copied(modules: dict[str, Any]) -> dict[str, Any]:
 def min_weights(
     codec: ObservationCodec, outputs: int, options: Mapping[str, Any], roles: Collection[str]
 ) -> int:
-    """A lower bound on the weights of a model with a user's modules in these roles."""
-    is_serial = "encoder" in roles or options["memory"] != "none"
+    """A lower bound on a model's number of weights, for checking its size before it is built.
+
+    `outputs` is the actor's number of outputs, and `roles` are those that a user's modules fill.
+    """
+    has_memory = options["memory"] != "none"
     actor_inputs = 1 if "encoder" in roles else codec.actor.stop
-    critic_inputs = 1 if is_serial else codec.critic.stop - codec.critic.start
-    weights = codec.features
-    if options["memory"] != "none":
+    shares_features = "encoder" in roles or has_memory
+    critic_inputs = 1 if shares_features else codec.critic.stop - codec.critic.start
+    weights = codec.features  # the normaliser's
+    if has_memory:
         weights += 3 * options["memory_size"] * (options["memory_size"] + actor_inputs)
         actor_inputs = options["memory_size"]
     critic_hidden = options.get("critic_hidden_sizes")
-    networks = {
+    if critic_hidden is None:
+        critic_hidden = options["hidden_sizes"]
+    layer_sizes = {
         "actor": [actor_inputs, *options["hidden_sizes"], outputs],
-        "critic": [
-            critic_inputs,
-            *(options["hidden_sizes"] if critic_hidden is None else critic_hidden),
-            1,
-        ],
+        "critic": [critic_inputs, *critic_hidden, 1],
     }
-    for role in networks.keys() - roles:
-        weights += sum(map(math.prod, itertools.pairwise(networks[role])))
+    for role in layer_sizes.keys() - roles:
+        weights += sum(map(math.prod, itertools.pairwise(layer_sizes[role])))
     return weights + (0 if roles else sum(map(min_image_weights, codec.images)))

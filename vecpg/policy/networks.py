@@ -1,19 +1,20 @@
-"""The actor's and the critic's torch modules, and the statistics that scale their numbers."""
+"""The actor's and the critic's torch modules, and the normalisers of observations and values."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from vecpg.errors import InputError
 
-_FAR = 4096  # standard deviations from its origin, where float32 starts to blur a feature
+# Beyond this many standard deviations from its origin, float32 starts to blur a feature.
+_MAX_DISTANCE = 4096
+_COUNT, _MEAN, _VARIANCE = range(3)  # the rows of a normaliser's moments
 
 
 class Network(nn.Module):
@@ -21,10 +22,10 @@ class Network(nn.Module):
 
     log_std: Tensor | None
 
-    def __init__(self, gaussians: int) -> None:
+    def __init__(self, num_continuous: int) -> None:
         super().__init__()
-        log_std = nn.Parameter(torch.zeros(gaussians, dtype=torch.float32)) if gaussians else None
-        self.register_parameter("log_std", log_std)
+        log_std = nn.Parameter(torch.zeros(num_continuous, dtype=torch.float32))
+        self.register_parameter("log_std", log_std if num_continuous else None)
 
     @property
     def head(self) -> nn.Linear:
@@ -32,11 +33,11 @@ class Network(nn.Module):
 
     @property
     def is_new(self) -> bool:
-        """Whether it ignores its input."""
+        """Whether its head is still all zeros, so that it ignores its input."""
         return not self.head.weight.any()
 
     @torch.no_grad()
-    def rescale(self, factor: Any, shift: Any) -> None:
+    def rescale(self, factor: Tensor | float, shift: Tensor | float) -> None:
         """Make each output `factor` times what it was, plus `shift`."""
         self.head.weight.mul_(factor)
         self.head.bias.mul_(factor).add_(shift)
@@ -46,15 +47,20 @@ class MLP(Network):
     """Orthogonal hidden layers under a head of zeros.
 
     A new network therefore ignores its input, so the first rollout can set the normaliser's
-    statistics and still be on-policy, and a new critic adds no noise of its own to the targets.
+    statistics and still be on-policy, and a new critic adds no noise to the targets.
     """
 
     def __init__(
-        self, sizes: Sequence[int], activation: str, gaussians: int = 0, initialise: bool = True
+        self,
+        sizes: Sequence[int],
+        activation: str,
+        num_continuous: int = 0,
+        initialise: bool = True,
     ) -> None:
-        super().__init__(gaussians)
+        super().__init__(num_continuous)
         self.sizes = list(sizes)
         self.activation = {"tanh": _tanh, "relu": torch.relu}[activation]
+        # A plain list is faster to index than a ModuleList, and has a type.
         self._linear = [nn.Linear(*shape, dtype=torch.float32) for shape in pairwise(sizes)]
         self.layers = nn.ModuleList(self._linear)
         if not initialise:
@@ -77,18 +83,20 @@ class MLP(Network):
         return nn.functional.linear(features, head.weight, head.bias)
 
 
-def _tanh(sums: Tensor) -> Tensor:
-    if not (torch.is_inference_mode_enabled() and sums.is_cpu and sums.numel() > 1024):
-        return sums.tanh()
-    np.tanh(array := sums.numpy(), out=array)  # several times as fast as torch's
-    return sums
+def _tanh(x: Tensor) -> Tensor:
+    """For large batches without gradients this uses NumPy's, which is several times as fast."""
+    if torch.is_inference_mode_enabled() and x.is_cpu and x.numel() > 1024:
+        array = x.numpy()
+        np.tanh(array, out=array)
+        return x
+    return x.tanh()
 
 
 class UserNetwork(Network):
-    """A user's module. As a critic it gets a last layer, which can follow the targets' scale."""
+    """A user's actor or critic. A critic gets a 1x1 linear head, for `rescale` to change."""
 
-    def __init__(self, module: nn.Module, role: str, outputs: int, gaussians: int = 0) -> None:
-        super().__init__(gaussians)
+    def __init__(self, module: nn.Module, role: str, outputs: int, num_continuous: int = 0) -> None:
+        super().__init__(num_continuous)
         self.module, self._role, self._outputs = module, role, outputs
         self.scale = nn.Linear(1, 1, dtype=torch.float32) if role == "critic" else None
         if self.scale:
@@ -104,10 +112,11 @@ class UserNetwork(Network):
     def is_new(self) -> bool:
         return False
 
-    def forward(self, inputs: Any) -> Tensor:
+    def forward(self, inputs: object) -> Tensor:
         outputs: Tensor = self.module(inputs)
         shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else None
-        if not shape or shape[1:] not in [(self._outputs,), *[()] * (self._outputs == 1)]:
+        row_shapes = [(1,), ()] if self._outputs == 1 else [(self._outputs,)]
+        if not shape or shape[1:] not in row_shapes:
             raise InputError(
                 f"the {self._role} must return a tensor of shape [batch, {self._outputs}]; got "
                 f"{shape or type(outputs).__name__}"
@@ -117,37 +126,40 @@ class UserNetwork(Network):
 
 
 class Normaliser(nn.Module):
-    """Stores running statistics per feature, and the numbers derived from them.
+    """Stores each feature's running statistics, and the transform derived from them.
 
-    `moments` has the rows count, mean and variance; `numbers` has mean, scale and limit, for
-    `formulas.normalised`. It starts as the identity.
+    The rows of `moments` are count, mean and variance. Those of `mean_scale_limit` are the
+    arguments of `formulas.normalised`, which start as the identity. The learner updates both.
     """
 
     moments: Tensor
-    numbers: Tensor
+    numbers: Tensor  # the key of `mean_scale_limit` in stored policies
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.register_buffer("moments", torch.zeros(3, size, dtype=torch.float64))
-        self.register_buffer(
-            "numbers", torch.tensor([[0.0], [1.0], [math.inf]]).float().repeat(1, size)
-        )
+        identity = torch.tensor([[0.0], [1.0], [math.inf]], dtype=torch.float32)
+        self.register_buffer("numbers", identity.repeat(1, size))
 
     @property
     def mean_scale_limit(self) -> Tensor:
-        return self.numbers  # its key in stored policies
+        return self.numbers
 
     @property
     def is_empty(self) -> bool:
-        return not self.moments.numpy()[0].any()
+        return not self.moments.numpy()[_COUNT].any()
 
-    def _apply(self, *_: Any, **__: Any) -> Self:
-        """Stay put when the policy is moved or cast: a learner holds NumPy views of these."""
+    def _apply(self, *_: object, **__: object) -> Self:
+        """Ignore `.to()` and its like, because a learner holds NumPy views of the buffers."""
         return self
 
 
 class ObservationNormaliser(Normaliser):
-    """Its statistics are of distances from `origin`, which is subtracted in float64."""
+    """A normaliser whose features are measured from an `origin`.
+
+    The origin is subtracted in float64, before an observation is stored as float32. That keeps the
+    precision of a feature that is far from zero, such as a timestamp.
+    """
 
     origin: Tensor
 
@@ -155,35 +167,35 @@ class ObservationNormaliser(Normaliser):
         super().__init__(size)
         self.register_buffer("origin", torch.zeros(size, dtype=torch.float64))
 
-    def guess_origin(
-        self, features: NDArray[np.float32], high_precision: NDArray[np.bool_]
-    ) -> None:
-        """From the first observations, so that not even the first rollout is rounded."""
-        middle = np.median(np.nan_to_num(features, posinf=0, neginf=0).astype(float), 0)
-        self.origin.numpy()[:] = np.where(high_precision & (abs(middle) > _FAR), middle, 0)
+    def guess_origin(self, features: np.ndarray, high_precision: np.ndarray) -> None:
+        """Set the origin from the first observations, so that the first rollout is not rounded."""
+        median = np.median(np.nan_to_num(features, posinf=0, neginf=0).astype(float), 0)
+        self.origin.numpy()[:] = np.where(high_precision & (abs(median) > _MAX_DISTANCE), median, 0)
 
-    def recentre(self, high_precision: NDArray[np.bool_]) -> None:
+    def recentre(self, high_precision: np.ndarray) -> None:
         """Move the origin to the mean of each high-precision feature that is far from it."""
         moments = self.moments.numpy()
-        is_far = high_precision & (moments[1] ** 2 > _FAR**2 * moments[2] + 1e-12)
+        mean, variance = moments[_MEAN], moments[_VARIANCE]
+        is_far = high_precision & (mean**2 > _MAX_DISTANCE**2 * variance + 1e-12)
         if np.count_nonzero(is_far):
-            was_rounded = is_far & (moments[1] ** 2 > 1e12 * moments[2])
-            self.origin.numpy()[is_far] += moments[1, is_far]
-            moments[1, is_far] = self.mean_scale_limit.numpy()[0, is_far] = 0
+            was_rounded = is_far & (mean**2 > 1e12 * variance)
+            self.origin.numpy()[is_far] += mean[is_far]
+            mean[is_far] = self.mean_scale_limit.numpy()[0, is_far] = 0
             # Statistics of rounded values are dropped. A count of 0 would mean "never normalised".
-            moments[0, was_rounded], moments[2, was_rounded] = 1e-30, 0
+            moments[_COUNT, was_rounded] = 1e-30
+            variance[was_rounded] = 0
 
-    def drop_origin(self, features: NDArray[np.bool_]) -> None:
-        """Fold it into the mean, for features that are now stored as they are."""
-        shift = np.where(features, self.origin.numpy(), 0)
-        self.moments.numpy()[1] += shift
+    def drop_origin(self, selected: np.ndarray) -> None:
+        """Set the origin of the selected features to zero, and add it to their mean instead."""
+        shift = np.where(selected, self.origin.numpy(), 0)
+        self.moments.numpy()[_MEAN] += shift
         self.mean_scale_limit.numpy()[0] += shift
-        self.origin.numpy()[features] = 0
+        self.origin.numpy()[selected] = 0
 
 
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
-    """Hold torch to `count` threads, and give the caller's setting back."""
+    """Limit torch to `count` threads inside the block."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:

@@ -1,5 +1,6 @@
 """The policy: raw observations in, env actions and values out."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from vecpg.envs.checks import BadEnvOutput
 from vecpg.envs.infos import MASK_KEY
@@ -19,167 +20,266 @@ from vecpg.policy.model import Model
 from vecpg.policy.trunk import Inputs
 from vecpg.system.splitting import split_evenly
 
-_ROWS_AT_ONCE = 2048  # so that the layers' outputs stay in cache
+_MAX_ROWS_PER_PASS = 2048  # so that the layers' outputs stay in cache
 
 
 class Sample(NamedTuple):
     """Sampled actions for a batch of observations. `RolloutBuffer.add` takes it whole."""
 
     actions: Any  # for the envs
-    raw_actions: NDArray[np.float32]  # before scaling and clipping
-    log_probs: NDArray[np.float32]
-    masks: NDArray[np.float32]
-    states: tuple[NDArray[np.float32], NDArray[np.float32]]  # before this step, and after it
+    raw_actions: np.ndarray  # before scaling and clipping
+    log_probs: np.ndarray
+    masks: np.ndarray
+    states: tuple[np.ndarray, np.ndarray]  # the memory's, before this step and after it
     origin: Origin  # the policy's, for its high-precision features
 
 
 class Policy(Model):
-    """`act`, `value` and `sample` take one raw observation or a batch of them.
+    """An actor and a critic, with the normalisation of their inputs and outputs.
 
-    They need `steps_left` after training with `finite-horizon`, `mask` after training with masks
-    that are not in the observation, and `state` from `new_state` where there is memory.
+    `act`, `value` and `sample` take one raw observation, or a batch: either a list of observations,
+    or arrays with a row per env, as a vector env returns them.
+
+    Args:
+        observation_space: The observation space of a single env.
+        action_space: The action space of a single env.
+        hidden_sizes: The widths of the actor's hidden layers.
+        critic_hidden_sizes: The widths of the critic's. By default, the same as the actor's.
+        activation: "tanh" or "relu".
+        initial_std: The standard deviation of continuous actions at the start, in units where
+            their bounds are -1 and 1.
+        memory: "none", "gru" or "lstm".
+        memory_size: The size of the memory's hidden state.
+        actor_keys: The parts of a Dict or Tuple observation that the actor reads. By default, all.
+        critic_keys: The parts that the critic reads. By default, all.
+        time_limit: With a limit, the policy observes the time left, as `finite-horizon` needs.
+        masked: Whether each step comes with an action mask.
+        encoder: Your module, or a function that makes one, from the observation to
+            [batch, features] for the memory and both networks. A module is trained in place.
+        actor: The same, to replace the actor. It returns the logits, then the continuous means.
+        critic: The same, to replace the critic. It returns [batch, 1].
+        seed: Seeds the initial weights, and `sample`.
+        initialise: False saves the time of initialising weights that will be overwritten.
+
+    Attributes:
+        run_dir: The folder of the run that it was trained in or loaded from, if any.
     """
 
     run_dir: Path | None = None
 
     def new_state(self, num_envs: int = 1) -> State:
-        """The memory at the start of an episode. Any policy accepts it."""
+        """Make the memory's state at the start of an episode.
+
+        Args:
+            num_envs: The number of observations in each batch.
+
+        Returns:
+            The `state` for `act`, `value` and `sample`. It is empty if there is no memory.
+        """
         return State(num_envs, self.observation_codec.state_size)
 
     def act(
-        self, observation: Any, *, steps_left: Any = None, mask: Any = None, state: Any = None
+        self,
+        observation: object,
+        *,
+        steps_left: ArrayLike | None = None,
+        mask: object = None,
+        state: State | None = None,
     ) -> Any:
-        """The most likely action, ready for `env.step`. It advances `state`."""
-        rows, single = self._rows(
-            observation, steps_left, state, self.observation_codec.actor_parts
-        )
-        flags = self._allowed(observation, mask, len(rows), single)
-        actions = self.act_on_rows(rows, flags)
-        if state is not None:
-            state.array[...] = rows[:, self.observation_codec.state]
-        return unbatch(actions)[0] if single else actions
+        """Choose the most likely action.
 
-    def value(
-        self, observation: Any, *, steps_left: Any = None, mask: Any = None, state: Any = None
-    ) -> Any:
-        """The expected discounted return in the env's reward units: a float, or one per row.
+        Args:
+            observation: One raw observation, or a batch.
+            steps_left: The steps until the time limit. Needed after `finite-horizon` training.
+            mask: A flag for each discrete option, true where it is allowed. Needed after training
+                with masks, unless the observation holds the mask.
+            state: From `new_state`. Needed with memory, and advanced in place.
 
-        It does not advance `state`, so at each step call it before `act`. No mask changes it.
+        Returns:
+            An action, or a batch of them, ready for `env.step`.
         """
         codec = self.observation_codec
-        reads_all = codec.state_size or "encoder" in self.user_modules
-        parts = [part for part in codec.parts if part.for_critic or reads_all]
-        rows, single = self._rows(observation, steps_left, state, parts)
-        mean, scale, _ = self.value_normaliser.mean_scale_limit.numpy()
-        with torch.inference_mode():
-            values = (
-                self.evaluate_actions(self._inputs(rows), None).values.numpy(force=True) / scale
-                + mean
-            )
-        return float(values[0]) if single else values
-
-    def sample(
-        self, observations: Any, *, steps_left: Any = None, mask: Any = None, state: Any = None
-    ) -> Sample:
-        """Draw actions as training does. It advances `state`."""
-        codec = self.observation_codec
-        rows, single = self._rows(observations, steps_left, state, codec.actor_parts)
-        flags, before = (
-            self._allowed(observations, mask, len(rows), single),
-            rows[:, codec.state] * 1,
-        )
-        raw_actions, log_probs = self.draw_on_rows(rows, flags, self._rng)
+        rows, is_single = self._encode(observation, steps_left, state, codec.actor_parts)
+        masks = self._flat_masks(observation, mask, len(rows), is_single)
+        actions = self.act_on_rows(rows, masks)
         if state is not None:
             state.array[...] = rows[:, codec.state]
+        return unbatch(actions)[0] if is_single else actions
+
+    def value(
+        self,
+        observation: object,
+        *,
+        steps_left: ArrayLike | None = None,
+        mask: object = None,
+        state: State | None = None,
+    ) -> Any:
+        """Estimate the expected discounted return, in the env's reward units.
+
+        Args:
+            observation: One raw observation, or a batch.
+            steps_left: As in `act`.
+            mask: Ignored, so that `act` and `value` can be given the same arguments.
+            state: As in `act`, but not advanced. At each step, call `value` before `act`.
+
+        Returns:
+            A float, or for a batch an array of them.
+        """
+        codec = self.observation_codec
+        shares_features = codec.state_size or "encoder" in self.user_modules
+        parts = [part for part in codec.parts if part.for_critic or shares_features]
+        rows, is_single = self._encode(observation, steps_left, state, parts)
+        with torch.inference_mode():
+            normalised = self.evaluate_actions(self._to_inputs(rows), None).values
+        mean, scale, _ = self.value_normaliser.mean_scale_limit.numpy()
+        values = normalised.numpy(force=True) / scale + mean
+        return float(values[0]) if is_single else values
+
+    def sample(
+        self,
+        observations: object,
+        *,
+        steps_left: ArrayLike | None = None,
+        mask: object = None,
+        state: State | None = None,
+    ) -> Sample:
+        """Sample actions, as training does.
+
+        Args:
+            observations: A batch of raw observations, or a single one.
+            steps_left: As in `act`.
+            mask: As in `act`.
+            state: As in `act`, and advanced in place.
+
+        Returns:
+            The `actions` for `env.step`, with what `RolloutBuffer.add` stores about them.
+        """
+        codec = self.observation_codec
+        rows, is_single = self._encode(observations, steps_left, state, codec.actor_parts)
+        masks = self._flat_masks(observations, mask, len(rows), is_single)
+        state_before = rows[:, codec.state].copy()
+        raw_actions, log_probs = self._sample_on_rows(rows, masks, self._rng)
+        state_after = rows[:, codec.state]
+        if state is not None:
+            state.array[...] = state_after
         actions = self.action_codec.decode(raw_actions)
-        actions = unbatch(actions)[0] if single else actions
-        states = before, rows[:, codec.state]
-        masks = rows[:, codec.mask] if flags is None else flags.astype(np.float32)
-        return Sample(actions, raw_actions, log_probs, masks, states, self.origin.copy())
+        return Sample(
+            unbatch(actions)[0] if is_single else actions,
+            raw_actions,
+            log_probs,
+            rows[:, codec.mask] if masks is None else masks.astype(np.float32),
+            (state_before, state_after),
+            self.origin.copy(),
+        )
 
-    def act_on_rows(self, rows: Rows, flags: Any = None, rng: Any = None) -> Any:
-        """`act` for rows as a buffer has them, whose state it advances. With `rng` it samples."""
+    def act_on_rows(
+        self, rows: Rows, masks: np.ndarray | None = None, rng: np.random.Generator | None = None
+    ) -> Any:
+        """Env actions for encoded observations: the most likely ones, or with `rng` sampled ones.
+
+        The memory's state is in the rows, and is advanced there.
+        """
         if rng is not None:
-            return self.action_codec.decode(self.draw_on_rows(rows, flags, rng)[0])
-        return self.action_codec.decode(self._most_likely_on_rows(rows, flags))
-
-    def _most_likely_on_rows(self, rows: Rows, flags: Any) -> Any:
-        if len(rows) > _ROWS_AT_ONCE:
-            parts = split_evenly(len(rows), -(-len(rows) // _ROWS_AT_ONCE))
-            pairs = ((rows[own], None if flags is None else flags[own]) for own in parts)
-            return np.concatenate([self._most_likely_on_rows(*pair) for pair in pairs])
-        with torch.inference_mode():
-            samples, state = self.most_likely(self._inputs(rows, flags))
-        self._keep(state, rows)
-        return samples.numpy(force=True)
-
-    def draw_on_rows(self, rows: Rows, flags: Any, rng: np.random.Generator) -> tuple[Any, Any]:
-        noise = np.empty((len(rows), self.action_codec.size), np.float32)
-        self.action_codec.draw_noise(rng, noise)
-        with torch.inference_mode():
-            inputs = self._inputs(rows, flags)
-            samples, log_probs, state = self.draw(inputs, torch.from_numpy(noise).to(self.device))
-        self._keep(state, rows)
-        return samples.numpy(force=True), log_probs.numpy(force=True)
+            return self.action_codec.decode(self._sample_on_rows(rows, masks, rng)[0])
+        return self.action_codec.decode(self._most_likely_on_rows(rows, masks))
 
     @property
     def origin(self) -> Origin:
+        """What is subtracted from high-precision features before they become float32."""
         return self.observation_normaliser.origin.numpy()
 
     @cached_property
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(self.seed)
 
-    def _inputs(self, rows: Rows, flags: Any = None) -> Inputs:
-        device, numbers = self.device, self.observation_normaliser.mean_scale_limit
-        inputs = self.inputs(torch.from_numpy(rows).to(device), numbers.to(device))
-        if flags is None:
+    def _most_likely_on_rows(self, rows: Rows, masks: np.ndarray | None) -> np.ndarray:
+        if len(rows) > _MAX_ROWS_PER_PASS:
+            chunks = [
+                self._most_likely_on_rows(rows[chunk], None if masks is None else masks[chunk])
+                for chunk in split_evenly(len(rows), math.ceil(len(rows) / _MAX_ROWS_PER_PASS))
+            ]
+            return np.concatenate(chunks)
+        with torch.inference_mode():
+            raw_actions, state = self.most_likely_actions(self._to_inputs(rows, masks))
+        self._write_state(state, rows)
+        return raw_actions.numpy(force=True)
+
+    def _sample_on_rows(
+        self, rows: Rows, masks: np.ndarray | None, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Raw actions and their log-probabilities."""
+        noise = np.empty((len(rows), self.action_codec.size), np.float32)
+        self.action_codec.draw_noise(rng, noise)
+        with torch.inference_mode():
+            inputs = self._to_inputs(rows, masks)
+            actions, log_probs, state = self.draw(inputs, torch.from_numpy(noise).to(self.device))
+        self._write_state(state, rows)
+        return actions.numpy(force=True), log_probs.numpy(force=True)
+
+    def _to_inputs(self, rows: Rows, masks: np.ndarray | None = None) -> Inputs:
+        device = self.device
+        mean_scale_limit = self.observation_normaliser.mean_scale_limit.to(device)
+        inputs = self.inputs(torch.from_numpy(rows).to(device), mean_scale_limit)
+        if masks is None:
             return inputs
         if self.observation_codec.mask_size:
-            rows[:, self.observation_codec.mask] = flags
-        return inputs._replace(mask=torch.from_numpy(flags).to(device))
+            rows[:, self.observation_codec.mask] = masks
+        return inputs._replace(mask=torch.from_numpy(masks).to(device))
 
-    def _keep(self, state: torch.Tensor | None, rows: Rows) -> None:
+    def _write_state(self, state: torch.Tensor | None, rows: Rows) -> None:
         if state is not None:
             rows[:, self.observation_codec.state] = state.numpy(force=True)
 
-    def _rows(
-        self, observation: Any, steps_left: Any, state: Any, parts: list[ObservationPart]
+    def _encode(
+        self,
+        observation: object,
+        steps_left: ArrayLike | None,
+        state: State | None,
+        parts: list[ObservationPart],
     ) -> tuple[Rows, bool]:
+        """Rows with these parts of a user's observations, and whether there was a single one."""
         codec = self.observation_codec
         count = _batch_size(observation, parts[0])
         batch = [observation] if count is None else observation
         origin = self.origin if codec.has_high_precision else None
         rows = codec.encode(batch, 1 if count is None else count, origin, steps_left, parts)
         require_state(state, len(rows), codec.state_size)
-        if codec.state_size:
+        if state is not None and codec.state_size:
             rows[:, codec.state] = state.array
         if not codec.are_finite(rows).all():
             raise InputError("the observation is NaN or infinite")
         return rows, count is None
 
-    def _allowed(self, observation: Any, mask: Any, count: int, single: bool) -> Any:
-        if mask is None and not self.observation_codec.mask_size:
-            return None
+    def _flat_masks(
+        self, observation: object, mask: object, count: int, is_single: bool
+    ) -> np.ndarray | None:
+        """A user's masks as [count, logits] flags, or None if none is passed or needed."""
         if mask is None:
-            first = observation[0] if isinstance(observation, list) else observation
-            if not (isinstance(first, Mapping) and MASK_KEY in first):
-                raise InputError("this policy was trained with action masks: pass mask=")
-            is_listed = isinstance(observation, list)
-            mask = [own[MASK_KEY] for own in observation] if is_listed else observation[MASK_KEY]
+            if not self.observation_codec.mask_size:
+                return None
+            mask = _mask_in(observation)
         try:
-            flags = self.action_codec.flat_masks([mask] if single else mask, count)
-        except BadEnvOutput as misfit:
-            raise InputError(f"got {misfit}") from None
-        if not self.action_codec.logits or not self.action_codec.allows_something(flags).all():
+            masks = self.action_codec.flat_masks([mask] if is_single else mask, count)
+        except BadEnvOutput as error:
+            raise InputError(f"got {error}") from None
+        if not self.action_codec.logits or not self.action_codec.allows_something(masks).all():
             raise InputError("the mask allows no action")
-        return flags
+        return masks
 
 
-def _batch_size(observation: Any, part: ObservationPart) -> int | None:
-    """None for a single observation."""
+def _mask_in(observation: object) -> object:
+    """The mask that an observation holds, or those of a list of observations."""
+    if isinstance(observation, list):
+        return list(map(_mask_in, observation))
+    if not (isinstance(observation, Mapping) and MASK_KEY in observation):
+        raise InputError("this policy was trained with action masks: pass mask=")
+    return observation[MASK_KEY]
+
+
+def _batch_size(observation: object, part: ObservationPart) -> int | None:
+    """The number of observations in a batch, judged by one part. None for a single observation."""
     path, expected = part.leaf.path, part.space.shape
-    if path and isinstance(observation, list) and isinstance(path[0], str):
+    if path and isinstance(observation, list) and isinstance(path[0], str):  # a list of dicts
         return len(observation)
     try:
         shape = np.shape(part.leaf.pick(observation))

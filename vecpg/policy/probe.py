@@ -1,101 +1,116 @@
-"""What a user's modules compute on fixed inputs. Files hold no code, but with this a module of the
-same shapes that computes something else is noticed."""
+"""A fingerprint of a user's modules: their outputs on a few fixed observations.
 
-from collections.abc import Iterator
+Files hold weights but no code. A module with the right shapes but another activation, say, would
+load without an error. So saving stores this probe, and loading recomputes and compares it.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from gymnasium.spaces import Box
 
 from vecpg import formulas
 from vecpg.envs.isolation.global_generators import RngStreams
 from vecpg.policy.model import Model
 from vecpg.policy.networks import torch_threads
 
-Outputs = dict[str, NDArray[np.float32]]
-
-_PREFIX = "probe/"
-_FEATURES, _TOLERANCE = f"{_PREFIX}features", f"{_PREFIX}tolerance"
-_ROWS, _MAX_COLUMNS = 4, 256
-_TOLERANCES = {"cpu": 1e-3, "cuda": 3e-2}  # a GPU may multiply with 10 bits
+_FEATURES_KEY, _TOLERANCE_KEY = "probe/features", "probe/tolerance"
+_ROWS = 4
+_MAX_COLUMNS = 256
+_CPU_TOLERANCE, _GPU_TOLERANCE = 1e-3, 3e-2  # relative; a GPU may multiply with 10 bits
 
 
-def stored_probe(model: Model) -> Outputs:
-    """Empty where the modules give no repeatable answer."""
-    with suppress(Exception):  # no reason to lose a checkpoint
-        features, tolerance = _features(model), _TOLERANCES.get(model.device.type, 3e-2)
-        stored = {_FEATURES: features, _TOLERANCE: np.array(tolerance, np.float32)}
-        stored |= _outputs(model, features)
-        if differing_module(model, stored) is None:
-            return stored
+def make_probe(model: Model) -> dict[str, np.ndarray]:
+    """The arrays to store. There are none if the modules raise, or give no repeatable outputs."""
+    with suppress(Exception):  # a failed probe is no reason to lose a checkpoint
+        features = _typical_features(model)
+        tolerance = _CPU_TOLERANCE if model.device.type == "cpu" else _GPU_TOLERANCE
+        probe = {_FEATURES_KEY: features, _TOLERANCE_KEY: np.array(tolerance, np.float32)}
+        probe |= {f"probe/{role}": outputs for role, outputs in _outputs(model, features).items()}
+        if differing_module(model, probe) is None:
+            return probe
     return {}
 
 
-def differing_module(model: Model, stored: Outputs) -> str | None:
-    """The first of the user's modules whose outputs are not the stored ones."""
-    if _FEATURES not in stored:
+def differing_module(model: Model, arrays: Mapping[str, np.ndarray]) -> str | None:
+    """The role of the first module whose outputs differ from the probe in `arrays`, if any."""
+    if _FEATURES_KEY not in arrays:
         return None
-    for name, outputs in _outputs(model, stored[_FEATURES]).items():
-        allowed = stored[_TOLERANCE] * np.abs(stored[name]).max(initial=0) + 1e-5
-        if (
-            outputs.shape != stored[name].shape
-            or not (abs(outputs - stored[name]) <= allowed).all()
-        ):
-            return name.removeprefix(_PREFIX)
+    for role, outputs in _outputs(model, arrays[_FEATURES_KEY]).items():
+        expected = arrays[f"probe/{role}"]
+        tolerance = arrays[_TOLERANCE_KEY] * np.abs(expected).max(initial=0) + 1e-5
+        if outputs.shape != expected.shape or not (abs(outputs - expected) <= tolerance).all():
+            return role
     return None
 
 
-def _features(model: Model) -> NDArray[np.float32]:
-    """Those of some typical members of the observation space, normalised."""
-    codec, rng = model.observation_codec, np.random.default_rng(0)
+def _typical_features(model: Model) -> np.ndarray:
+    """The normalised features of valid observations near the training mean."""
+    codec = model.observation_codec
+    rng = np.random.default_rng(0)
     mean, scale, limit = model.observation_normaliser.mean_scale_limit.numpy()
     origin = model.observation_normaliser.origin.numpy()
     raw = origin + mean + 1.5 * rng.standard_normal((_ROWS, codec.features)) / scale
-    for part in (part for part in codec.parts if not part.image_axes):
-        cells, space = raw[:, part.columns], part.space
+    for part in codec.parts:
+        if part.image_axes:
+            continue
+        values, space = raw[:, part.columns], part.space
         if part.one_hot:
             chosen = part.offsets + rng.integers(part.counts, size=(_ROWS, part.entries))
-            cells[...] = 0
-            cells[np.arange(_ROWS)[:, None], chosen] = 1
-        else:
-            bounds = (np.ravel(getattr(space, *end)) for end in (("low", 0), ("high", 1)))
-            cells[...] = np.clip(cells if space.dtype.kind == "f" else cells.round(), *bounds)
+            values[...] = 0
+            values[np.arange(_ROWS)[:, None], chosen] = 1
+        elif isinstance(space, Box):
+            rounded = values if space.low.dtype.kind == "f" else values.round()
+            values[...] = np.clip(rounded, space.low.ravel(), space.high.ravel())
+        else:  # MultiBinary
+            values[...] = np.clip(values.round(), 0, 1)
     return formulas.normalised((raw - origin).astype(np.float32), mean, scale, limit)
 
 
-def _outputs(model: Model, features: NDArray[np.float32]) -> Outputs:
-    """Stored files depend on the pixels and on `_folded`, so those must never change."""
+def _outputs(model: Model, features: np.ndarray) -> dict[str, np.ndarray]:
+    """Each user's module's outputs, by role.
+
+    Stored probes depend on the pixel pattern and on `_sum_columns`, so those must never change.
+    """
     codec = model.observation_codec
     rows = np.zeros((_ROWS, codec.size), np.float32)
     rows[:, : codec.features] = features
     for part in codec.images:
-        cells = part.cells(rows)
-        shades = np.arange(cells.size).reshape(cells.shape) * 37 % 256
-        cells[...] = shades if part.is_bytes else shades / 255
-    with torch.no_grad(), torch_threads(1), RngStreams(0), _undoing_changes(model):
-        inputs = model.inputs(torch.from_numpy(rows).to(model.device), (0.0, 1.0, np.inf))
+        pixels = part.cells(rows)
+        pattern = np.arange(pixels.size).reshape(pixels.shape) * 37 % 256
+        pixels[...] = pattern if part.is_bytes else pattern / 255
+    identity = 0.0, 1.0, np.inf  # the features are normalised already
+    with torch.no_grad(), torch_threads(1), RngStreams(0), _restoring_module_state(model):
+        inputs = model.inputs(torch.from_numpy(rows).to(model.device), identity)
         actor_input, critic_input = model.trunk(inputs)
-        outputs = {"encoder": actor_input}
-        outputs |= {"actor": model.actor(actor_input), "critic": model.critic(critic_input)}
-    return {_PREFIX + role: _folded(outputs[role].numpy(force=True)) for role in model.user_modules}
+        outputs = {
+            "encoder": actor_input,
+            "actor": model.actor(actor_input),
+            "critic": model.critic(critic_input),
+        }
+    return {role: _sum_columns(outputs[role].numpy(force=True)) for role in model.user_modules}
 
 
-def _folded(outputs: NDArray[np.float32]) -> NDArray[np.float32]:
-    """At most `_MAX_COLUMNS` columns, which all of the outputs' columns add to."""
-    starts = range(0, outputs.shape[1], -(-outputs.shape[1] // _MAX_COLUMNS))
-    return np.add.reduceat(outputs, starts, 1)
+def _sum_columns(outputs: np.ndarray) -> np.ndarray:
+    """Add up neighbouring columns, so that at most `_MAX_COLUMNS` are left."""
+    width = outputs.shape[1]
+    return np.add.reduceat(outputs, range(0, width, math.ceil(width / _MAX_COLUMNS)), 1)
 
 
 @contextmanager
-def _undoing_changes(model: Model) -> Iterator[None]:
-    """A module may keep state in `forward`, such as a running mean."""
-    before = [(module, dict(vars(module))) for module in model.modules()]
-    for module, attributes in before:
-        buffers = attributes["_buffers"].items()
-        module._buffers = {name: None if one is None else one.clone() for name, one in buffers}
+def _restoring_module_state(model: Model) -> Iterator[None]:
+    """Undo what modules change in their buffers and attributes, such as a running mean."""
+    saved = [(module, dict(vars(module))) for module in model.modules()]
+    for module, attributes in saved:
+        module._buffers = {
+            name: None if buffer is None else buffer.clone()
+            for name, buffer in attributes["_buffers"].items()
+        }
     try:
         yield
     finally:
-        for module, attributes in before:
+        for module, attributes in saved:
             vars(module).update(attributes)

@@ -1,34 +1,51 @@
 """The policy file: a NumPy archive of plain arrays and one JSON text. It holds no pickle."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from gymnasium.spaces import Space
 
 from vecpg.config.options import POLICY_OPTIONS, check_option, check_options
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.observations import ObservationCodec, observation_parts
 from vecpg.envs.spaces import Leaf, leaves
 from vecpg.errors import InputError
-from vecpg.policy.model import ROLES, Module, copied, min_weights
+from vecpg.policy.model import ROLES, Module, copy_modules, min_weights
 from vecpg.policy.policy import Policy
-from vecpg.policy.probe import differing_module, stored_probe
+from vecpg.policy.probe import differing_module, make_probe
 from vecpg.policy.stored_spaces import describe_space, difference, flat_size, read_space
-from vecpg.system.files import Archive, damage_in, read_archive, require, write_archive
+from vecpg.system.files import Archive, JsonObject, damage_in, read_archive, require, write_archive
 from vecpg.system.run_files import POLICY_FILE
 
 _SPACES = "observation_space", "action_space"
-_SETTINGS = POLICY_OPTIONS - {"seed", "initial_std"} | {"time_limit", "masked"}
-_USERS_PREFIXES = "trunk.encoder.", "actor.module.", "critic.module."
-_SPARE_NUMBERS = 1 << 20  # of a space that the file need hold no weights for
-_LARGEST = np.finfo(np.float32).max
+_SETTINGS = (POLICY_OPTIONS - {"seed", "initial_std"}) | {"time_limit", "masked"}
+_REQUIRED_OPTIONS = {"hidden_sizes", "activation", "memory", "memory_size"}
+_USER_MODULE_PREFIXES = "trunk.encoder.", "actor.module.", "critic.module."
+# A space may be this much larger than its file, as a user's module needs no weight for each entry.
+_SPACE_SIZE_ALLOWANCE = 1 << 20
+_FLOAT32_MAX = np.finfo(np.float32).max
+
+
+class _Architecture(NamedTuple):
+    """The stored arguments of `Policy`."""
+
+    observation_space: Space[object]
+    action_space: Space[object]
+    settings: JsonObject
 
 
 def save(policy: Policy, path: str | PathLike[str]) -> None:
-    """Write a policy to a file, or into a folder, atomically."""
+    """Write a policy's spaces, weights and statistics to a file, atomically.
+
+    Args:
+        policy: The policy to save.
+        path: The file to write, or an existing folder to write policy.npz in.
+    """
     write_archive(policy_file(path), to_archive(policy))
 
 
@@ -39,21 +56,33 @@ def load(
     actor: Module = None,
     critic: Module = None,
 ) -> Policy:
-    """Open the policy of a run folder, or a policy file. Nothing in the file is run.
+    """Read a policy. Files hold no code, and nothing in them is run.
 
-    Files hold no code, so a policy with a user's own modules takes those again. It gets copies.
+    Args:
+        path: A run's folder, or a policy file.
+        encoder: Your encoder, or a function that makes it, if the policy was trained with one.
+            The stored weights go into a copy of it.
+        actor: The same for your actor.
+        critic: The same for your critic.
+
+    Returns:
+        The policy, on the CPU.
+
+    Raises:
+        InputError: If the file is missing or damaged, or the modules are not the trained ones.
     """
     file = policy_file(path)
-    modules: dict[str, Any] = {"encoder": encoder, "actor": actor, "critic": critic}
     if not file.is_file():
         raise InputError(f"there is no policy at {file}; give the folder of a run or of one seed")
     archive = read_archive(file)
-    blueprint = read_blueprint(archive, file)
-    _require_modules(archive, [role for role in modules if modules[role] is not None], file)
-    with suppress(InputError):  # the policy then takes the module itself
-        modules = copied(modules)
-    policy = Policy(**blueprint | modules, initialise=False)
-    _fill(policy, archive, file)
+    observation_space, action_space, settings = _read_architecture(archive, file)
+    modules = {"encoder": encoder, "actor": actor, "critic": critic}
+    _require_same_roles(archive, [role for role in modules if modules[role] is not None], file)
+    with suppress(InputError):  # a module that cannot be copied is used as it is
+        modules = copy_modules(modules)
+    settings.update(modules)
+    policy = Policy(observation_space, action_space, **settings, initialise=False)
+    _load_weights(policy, archive, file)
     policy.run_dir = Path(path) if Path(path).is_dir() else None
     return policy
 
@@ -63,107 +92,118 @@ def policy_file(path: str | PathLike[str]) -> Path:
 
 
 def to_archive(policy: Policy) -> Archive:
+    """A snapshot of the policy, which further training does not change."""
     arrays = {name: tensor.numpy(force=True).copy() for name, tensor in policy.state_dict().items()}
     description = {"settings": policy.settings, "own_modules": policy.user_modules}
     for name in _SPACES:
         description[name] = describe_space(getattr(policy, name), name, arrays)
-    return Archive(description, arrays | (stored_probe(policy) if policy.user_modules else {}))
-
-
-def read_blueprint(archive: Archive, file: Path) -> dict[str, Any]:
-    """The arguments that make the stored policy, which is known to be no larger than its file."""
-    description, arrays = archive.description, dict(archive.arrays)
-    numbers = sum(array.size for array in arrays.values())
-    with damage_in(file, including_input_errors=True):
-        settings, roles = dict(description["settings"]), description["own_modules"]
-        require(settings.keys() == _SETTINGS and type(settings["masked"]) is bool, "its settings")
-        require([role for role in ROLES if role in roles] == list(roles), "its own modules")
-        options = check_options({name: settings[name] for name in _SETTINGS & POLICY_OPTIONS})
-        require(
-            {"hidden_sizes", "activation", "memory", "memory_size"} <= {*options}, "its settings"
-        )
-        if settings["time_limit"] is not None:
-            check_option("max_episode_steps", settings["time_limit"])
-
-        observations, actions = (read_space(description[name], arrays) for name in _SPACES)
-        keys = options.get("actor_keys"), options.get("critic_keys")
-        parts = observation_parts(observations, *keys, settings["masked"])
-        for used in ([part.leaf for part in parts], _usable(actions)):
-            size = sum(flat_size(leaf.space) for leaf in used)
-            require(size <= numbers + _SPARE_NUMBERS, "the size of a space")
-        action_codec = ActionCodec(actions)
-        choices = len(action_codec.groups) * int(action_codec.groups.max(initial=0))
-        require(choices <= 16 * (numbers + _SPARE_NUMBERS), "the size of a space")
-        codec = ObservationCodec(
-            observations, None, *keys, action_codec.logits * settings["masked"]
-        )
-        weights = min_weights(codec, action_codec.outputs, options, roles)
-        require(weights <= numbers, "the size of its networks")
-    return {"observation_space": observations, "action_space": actions, **settings}
+    if policy.user_modules:
+        arrays |= make_probe(policy)
+    return Archive(description, arrays)
 
 
 def restore(policy: Policy, archive: Archive, file: Path, is_same_task: bool) -> None:
-    """Give a policy the stored weights and statistics, if they mean the same to it.
+    """Load stored weights and statistics into a policy, after checking that they fit it.
 
-    A policy for another task may have other masks, and observations of other bounds.
+    Resuming needs `is_same_task`. Fine-tuning allows other masks, and other observation bounds.
     """
-    blueprint = read_blueprint(archive, file)
-    _require_modules(archive, policy.user_modules, file)
-    used = {part.leaf.path for part in policy.observation_codec.parts}
-    observations = [_usable(blueprint["observation_space"]), _usable(policy.observation_space)]
-    if not is_same_task and blueprint["actor_keys"] and blueprint["critic_keys"]:
-        observations = [[leaf for leaf in found if leaf.path in used] for found in observations]
-    actions = leaves(blueprint["action_space"]), leaves(policy.action_space)
-    faults = {
-        "observation": difference(observations[0], observations[1], is_same_task, is_same_task),
-        "action": difference(*actions, True, is_same_task),
-    }
-    if blueprint["time_limit"] != policy.time_limit:
-        limits = blueprint["time_limit"] or "none", policy.time_limit or "none"
-        faults["time limit under finite-horizon"] = "is {} there, and {} here".format(*limits)
-    if is_same_task and blueprint["masked"] != policy.settings["masked"]:
-        faults["policy"] = f"has masks only {'there' if blueprint['masked'] else 'here'}"
-    for what, fault in faults.items():
-        if fault:
-            raise InputError(
-                f"{file} does not fit this network: the {what} {fault}. Use the env that it had."
-            )
-    _fill(policy, archive, file)
+    stored = _read_architecture(archive, file)
+    _require_same_roles(archive, policy.user_modules, file)
+    if mismatch := _mismatch(stored, policy, is_same_task):
+        raise InputError(f"{file} does not fit this network: {mismatch}. Use the env that it had.")
+    _load_weights(policy, archive, file)
     policy.observation_normaliser.drop_origin(~policy.observation_codec.high_precision)
 
 
-def _usable(space: Any) -> list[Leaf]:
+def _read_architecture(archive: Archive, file: Path) -> _Architecture:
+    """Validate the description, so that a damaged file cannot make `Policy` exhaust the memory."""
+    description, arrays = archive.description, dict(archive.arrays)
+    stored_size = sum(array.size for array in arrays.values())
+    max_space_size = stored_size + _SPACE_SIZE_ALLOWANCE
+    with damage_in(file, including_input_errors=True):
+        settings, roles = dict(description["settings"]), description["own_modules"]
+        require(settings.keys() == _SETTINGS and type(settings["masked"]) is bool, "its settings")
+        require([role for role in ROLES if role in roles] == list(roles), "its list of modules")
+        options = check_options({name: settings[name] for name in _SETTINGS & POLICY_OPTIONS})
+        require(options.keys() >= _REQUIRED_OPTIONS, "its settings")
+        if settings["time_limit"] is not None:
+            check_option("max_episode_steps", settings["time_limit"])
+
+        observation_space = read_space(description["observation_space"], arrays)
+        action_space = read_space(description["action_space"], arrays)
+        keys = options.get("actor_keys"), options.get("critic_keys")
+        parts = observation_parts(observation_space, *keys, settings["masked"])
+        for used in ([part.leaf for part in parts], _supported_leaves(action_space)):
+            size = sum(flat_size(leaf.space) for leaf in used)
+            require(size <= max_space_size, "the size of a space")
+        actions = ActionCodec(action_space)
+        padded_logits = len(actions.groups) * int(actions.groups.max(initial=0))
+        require(padded_logits <= 16 * max_space_size, "the size of a space")
+
+        mask_size = actions.logits if settings["masked"] else 0
+        codec = ObservationCodec(observation_space, None, *keys, mask_size)
+        weights = min_weights(codec, actions.outputs, options, roles)
+        require(weights <= stored_size, "the size of its networks")
+    return _Architecture(observation_space, action_space, settings)
+
+
+def _mismatch(stored: _Architecture, policy: Policy, is_same_task: bool) -> str | None:
+    """Why the stored weights would mean something else to this policy, if they would."""
+    settings = stored.settings
+    old, new = (_supported_leaves(side.observation_space) for side in (stored, policy))
+    if not is_same_task and settings["actor_keys"] and settings["critic_keys"]:
+        used = {part.leaf.path for part in policy.observation_codec.parts}
+        old = [leaf for leaf in old if leaf.path in used]
+        new = [leaf for leaf in new if leaf.path in used]
+    if text := difference(old, new, vector_bounds=is_same_task, float_dtypes=is_same_task):
+        return f"the observation {text}"
+    old, new = leaves(stored.action_space), leaves(policy.action_space)
+    if text := difference(old, new, vector_bounds=True, float_dtypes=is_same_task):
+        return f"the action {text}"
+    if settings["time_limit"] != policy.time_limit:
+        return (
+            f"the time limit under finite-horizon is {settings['time_limit'] or 'none'} there, "
+            f"and {policy.time_limit or 'none'} here"
+        )
+    if is_same_task and settings["masked"] != policy.settings["masked"]:
+        return f"the policy has masks only in {'the file' if settings['masked'] else 'this run'}"
+    return None
+
+
+def _supported_leaves(space: Space[object]) -> list[Leaf]:
     return [leaf for leaf in leaves(space) if leaf.is_supported]
 
 
-def _require_modules(archive: Archive, given: Any, file: Path) -> None:
-    needed = archive.description["own_modules"]
-    if missing := [role for role in needed if role not in given]:
+def _require_same_roles(archive: Archive, roles: Collection[str], file: Path) -> None:
+    """Check that the user passed modules for the same roles as in training."""
+    stored_roles = archive.description["own_modules"]
+    if missing := [role for role in stored_roles if role not in roles]:
         raise InputError(
             f"{file} was trained with your own {' and '.join(missing)}, and files hold no code. "
             f"In Python, pass {missing[0]}= again."
         )
-    if extra := [role for role in given if role not in needed]:
+    if extra := [role for role in roles if role not in stored_roles]:
         raise InputError(f"{file} was trained without your own {extra[0]}; leave it out")
 
 
-def _fill(policy: Policy, archive: Archive, file: Path) -> None:
+def _load_weights(policy: Policy, archive: Archive, file: Path) -> None:
+    # Names with a slash belong to the spaces, the probe, or the rest of a checkpoint.
     arrays = {name: array for name, array in archive.arrays.items() if "/" not in name}
     state = policy.state_dict()
     for name in sorted(state.keys() | arrays.keys()):
-        there, here = (
-            tuple(own[name].shape) if name in own else "absent" for own in (arrays, state)
-        )
-        if there != here:
+        stored_shape = arrays[name].shape if name in arrays else "absent"
+        shape = tuple(state[name].shape) if name in state else "absent"
+        if stored_shape != shape:
+            remedy = " Use the modules that it had." if policy.user_modules else ""
             raise InputError(
-                f"{file} is damaged, or does not fit this network: {name} is {there} there and "
-                f"{here} here." + " Use the modules that it had." * bool(policy.user_modules)
+                f"{file} is damaged, or does not fit this network: {name} is {stored_shape} in "
+                f"the file, but {shape} in the network.{remedy}"
             )
     with damage_in(file):
         buffers = dict(policy.named_buffers(remove_duplicate=False))
         for name, array in arrays.items():
-            is_users_buffer = name.startswith(_USERS_PREFIXES) and name in buffers
-            require(is_users_buffer or _is_sound(name, array), name)
+            is_user_buffer = name.startswith(_USER_MODULE_PREFIXES) and name in buffers
+            require(is_user_buffer or _has_valid_values(name, array), name)
         policy.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
         role = differing_module(policy, archive.arrays)
     if role:
@@ -173,15 +213,20 @@ def _fill(policy: Policy, archive: Archive, file: Path) -> None:
         )
 
 
-def _is_sound(name: str, array: Any) -> bool:
-    if name.startswith(_USERS_PREFIXES):
+def _has_valid_values(name: str, array: np.ndarray) -> bool:
+    """Whether training could have left these values under this key of the state dict."""
+    if name.startswith(_USER_MODULE_PREFIXES):
         return not np.isnan(array).any()
     if array.dtype.kind != "f" or np.isnan(array).any():
         return False
-    if name.endswith("normaliser.numbers"):  # mean, scale and limit
-        return bool((abs(array[:2]) <= _LARGEST).all() and (array[1:] > 0).all())
-    if name.endswith("normaliser.moments"):  # count, mean and variance
-        return bool(np.isfinite(array).all() and (array[::2] >= 0).all())
-    return bool(
-        np.isfinite(array).all() if name.endswith("origin") else (abs(array) <= _LARGEST).all()
-    )
+    if name.endswith("normaliser.numbers"):
+        mean, scale, limit = array
+        is_valid = (abs(mean) <= _FLOAT32_MAX) & (scale > 0) & (scale <= _FLOAT32_MAX) & (limit > 0)
+    elif name.endswith("normaliser.moments"):
+        count, _, variance = array
+        is_valid = np.isfinite(array) & (count >= 0) & (variance >= 0)
+    elif name.endswith("origin"):
+        is_valid = np.isfinite(array)
+    else:
+        is_valid = abs(array) <= _FLOAT32_MAX
+    return bool(is_valid.all())

@@ -7,7 +7,8 @@ from vecpg.system.gpus import gpu_count
 
 def traits_of(policy: Policy, extra_loss: object, env_device: object = None) -> JobTraits:
     codec, actions = policy.observation_codec, policy.action_codec
-    reasons = {
+    _, _, shared_weights = policy.weight_groups()
+    reasons_for_torch = {
         "your own modules": policy.user_modules,
         "an extra loss": extra_loss,
         "images": codec.images,
@@ -15,11 +16,11 @@ def traits_of(policy: Policy, extra_loss: object, env_device: object = None) -> 
         "an env of tensors": env_device,
     }
     return JobTraits(
-        gpu_count(),
-        next((reason for reason, applies in reasons.items() if applies), None),
-        bool(codec.images),
-        actions.outputs > actions.logits,
-        bool(extra_loss or policy.weight_groups()[2]),
-        str(env_device) if env_device else None,
-        policy.multiply_adds_per_row,
+        gpus=gpu_count(),
+        needs_torch=next((reason for reason, holds in reasons_for_torch.items() if holds), None),
+        images=bool(codec.images),
+        continuous=actions.outputs > actions.logits,
+        steps_together=bool(extra_loss or shared_weights),
+        env_device=str(env_device) if env_device else None,
+        multiply_adds_per_row=policy.multiply_adds_per_row,
     )
