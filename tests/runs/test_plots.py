@@ -11,7 +11,7 @@ from helpers import trainer
 
 from vecpg.commands.cli import main
 from vecpg.runs.plotting.aggregate import estimate
-from vecpg.runs.plotting.groups import find_runs, grouped
+from vecpg.runs.plotting.groups import find_runs, group_runs
 
 
 def test_the_interquartile_mean_and_its_interval():
@@ -70,4 +70,4 @@ def test_labels_name_what_differs_and_not_what_follows_from_it(runs, labels, mon
     )
     for index, options in enumerate(runs):
         fake_run(f"runs/{index}", [], **options)
-    assert list(grouped(find_runs(["runs"]))[0]) == labels
+    assert list(group_runs(find_runs(["runs"]))[0]) == labels

@@ -25,7 +25,7 @@ Signature = dict[str, tuple[np.dtype, tuple[int, ...]]]  # by name: the dtype, a
 
 
 class Exported(NamedTuple):
-    """Printing it lists the graph's inputs and outputs."""
+    """The result of `export`. Printing it lists the graph's inputs and outputs."""
 
     path: Path
     inputs: Signature
@@ -41,18 +41,28 @@ class Exported(NamedTuple):
 
 
 def export(policy: Policy, path: str | PathLike[str]) -> Exported:
-    """Write the actor with all that `act` does around it. The batch can have any size."""
+    """Write `policy.act` as an ONNX graph for batches of any size. Needs the `export` extra.
+
+    The graph includes the normalisation of observations, and the scaling and clipping of actions.
+
+    Args:
+        policy: The policy to export.
+        path: A file that ends in .onnx, or an existing folder to write policy.onnx in.
+
+    Returns:
+        The file's `path`, and the dtype and row shape of each of its `inputs` and `outputs`.
+    """
     require_extra("export", "export", "onnx", "onnxscript")
     path = Path(path, "policy.onnx") if Path(path).is_dir() else Path(path)
     if path.suffix.lower() != ".onnx":
         raise InputError(f"the output must be a folder, or end in .onnx; got {path}")
-    graph = _Graph(deepcopy(policy).cpu()).eval()
+    graph = _ActGraph(deepcopy(policy).cpu()).eval()
     examples = tuple(
         torch.ones(2, *shape, dtype=torch_dtype(dtype)) for dtype, shape in graph.inputs.values()
     )
     batch = torch.export.Dim("batch")
     try:
-        with _quietly():
+        with _without_warnings():
             program = torch.onnx.export(
                 graph,
                 (examples,),
@@ -75,59 +85,59 @@ def export(policy: Policy, path: str | PathLike[str]) -> Exported:
     return Exported(path, graph.inputs, graph.outputs)
 
 
-class _Graph(nn.Module):
+class _ActGraph(nn.Module):
+    """`policy.act` in tensor operations alone, from and to the tensors in its two signatures."""
+
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.policy, observation_codec = policy, policy.observation_codec
-        self.codec = TensorCodec(observation_codec, policy.action_codec)
-        self.codec.origin.copy_(policy.observation_normaliser.origin)
-        self.inputs = _signature(
-            "observation", [part.leaf for part in observation_codec.actor_parts]
-        )
+        self.policy = policy
+        codec = policy.observation_codec
+        self.tensor_codec = TensorCodec(codec, policy.action_codec)
+        self.tensor_codec.origin.copy_(policy.observation_normaliser.origin)
+        self.inputs = _signature("observation", [part.leaf for part in codec.actor_parts])
         self.outputs = _signature("action", [leaf for leaf, _ in policy.action_codec.parts])
-        if observation_codec.time_limit:
+        if codec.time_limit:
             self.inputs["steps_left"] = np.dtype(np.int64), ()
-        if observation_codec.mask_size:
-            self.inputs["mask"] = np.dtype(bool), (observation_codec.mask_size,)
-        if observation_codec.state_size:
-            state = np.dtype(np.float32), (observation_codec.state_size,)
+        if codec.mask_size:
+            self.inputs["mask"] = np.dtype(bool), (codec.mask_size,)
+        if codec.state_size:
+            state = np.dtype(np.float32), (codec.state_size,)
             self.inputs["state"] = self.outputs["next_state"] = state
 
     def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        policy, observation_codec = self.policy, self.policy.observation_codec
-        given = dict(zip(self.inputs, tensors, strict=True))
-        cells = {
-            part: self.codec.cells(part, batch)
-            for part, batch in zip(observation_codec.actor_parts, tensors, strict=False)
+        policy, codec = self.policy, self.policy.observation_codec
+        by_name = dict(zip(self.inputs, tensors, strict=True))
+        encoded = {
+            part: self.tensor_codec.cells(part, batch)
+            for part, batch in zip(codec.actor_parts, tensors, strict=False)
         }
-        images = {
-            part.leaf.name: cells.pop(part) for part in observation_codec.images if part.for_actor
-        }
+        images = {part.leaf.name: encoded.pop(part) for part in codec.images if part.for_actor}
         # The actor's columns come first in a row, so it needs none of the critic's.
-        columns = [cells[part] for part in sorted(cells, key=lambda own: own.columns.start)]
-        if limit := observation_codec.time_limit:
-            columns.append(given["steps_left"].float().clamp(max=limit)[:, None] / limit)
+        columns = [encoded[part] for part in sorted(encoded, key=lambda part: part.columns.start)]
+        if limit := codec.time_limit:
+            columns.append(by_name["steps_left"].float().clamp(max=limit)[:, None] / limit)
         features = tensors[0].new_zeros(tensors[0].shape[0], 0, dtype=torch.float32)
         if columns:
-            numbers = policy.observation_normaliser.mean_scale_limit[:, observation_codec.actor]
-            features = formulas.normalised(torch.cat(columns, 1), *numbers)
-        mask = given["mask"].float() if observation_codec.mask_size else None
-        samples, state = policy.most_likely(Inputs(features, images, mask, given.get("state")))
-        actions = self.codec.decode(samples)
-        picked = [leaf.pick(actions) for leaf, _ in policy.action_codec.parts]
-        return (*picked, state) if state is not None else tuple(picked)
+            mean, scale, bound = policy.observation_normaliser.mean_scale_limit[:, codec.actor]
+            features = formulas.normalised(torch.cat(columns, 1), mean, scale, bound)
+        mask = by_name["mask"].float() if codec.mask_size else None
+        inputs = Inputs(features, images, mask, by_name.get("state"))
+        raw_actions, next_state = policy.most_likely_actions(inputs)
+        actions = self.tensor_codec.decode(raw_actions)
+        outputs = tuple(leaf.pick(actions) for leaf, _ in policy.action_codec.parts)
+        return outputs if next_state is None else (*outputs, next_state)
 
 
-def _signature(stem: str, leaves: list[Leaf]) -> Signature:
+def _signature(prefix: str, leaves: list[Leaf]) -> Signature:
     return {
-        f"{stem}.{leaf.name}" if leaf.path else stem: (leaf.space.dtype, leaf.space.shape)
+        f"{prefix}.{leaf.name}" if leaf.path else prefix: (leaf.space.dtype, leaf.space.shape)
         for leaf in leaves
     }
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter warns of its own internals, and of optional packages."""
+def _without_warnings() -> Iterator[None]:
+    """Silence the exporter, which warns about its internals and about optional packages."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

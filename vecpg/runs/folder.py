@@ -1,4 +1,4 @@
-"""The run folder: claiming it, its log and its summary."""
+"""The run folder: locking it, and writing and reading its log and summary."""
 
 import itertools
 import json
@@ -7,16 +7,15 @@ import re
 import time
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
-from typing import Any
 
 from vecpg.config.options import Config
 from vecpg.config.toml_file import write_options
 from vecpg.errors import InputError
-from vecpg.system.files import FORMAT_VERSION, are_numbers, replacing, require, writing
+from vecpg.system.files import FORMAT_VERSION, JsonObject, are_numbers, replacing, require, writing
 from vecpg.system.run_files import (
     BEST_POLICY_FILE,
     CONFIG_FILE,
@@ -27,33 +26,38 @@ from vecpg.system.run_files import (
     seed_folders,
 )
 
-_SECONDS_FOR_LOCK = 3  # a process that was just killed may have workers that are still saving
-_LONGEST_LINES = 1 << 16  # bytes; enough for two lines of metrics
+_LOCK_TIMEOUT = 3  # seconds; a process that was just killed may have workers that are still saving
+_TAIL_BYTES = 1 << 16  # enough for two lines of metrics
 
 
 class RunFolder:
-    """Claims a folder for this process. Without `config.resume`, only an unused one."""
+    """A run's folder, locked for this process. It must be unused, unless `config.resume` is set.
+
+    Attributes:
+        path: The absolute path, as an env may change the working folder.
+        shown_path: The path as the user gave it, for messages.
+        is_new: Whether it holds nothing trained yet, so that `abandon` may remove it.
+        log_size: The length in bytes that this process has left the log at.
+    """
 
     def __init__(self, name: str, config: Config) -> None:
         from filelock import FileLock
 
-        with _claiming():
-            given = config.run_dir
-            path = Path(given).expanduser() if given else _new_folder(name, config)
+        with _blaming_run_dir():
+            run_dir = config.run_dir
+            path = Path(run_dir).expanduser() if run_dir else _new_folder(name, config)
             path.mkdir(parents=True, exist_ok=True)
-        self.shown_path, self.path = path, path.absolute()  # an env may change the working folder
-        self._lock = FileLock(self.path / LOCK_FILE, _SECONDS_FOR_LOCK, thread_local=False)
-        self._metrics: FileIO | None = None
+        self.shown_path, self.path = path, path.absolute()
+        self._lock = FileLock(self.path / LOCK_FILE, _LOCK_TIMEOUT, thread_local=False)
+        self._log_file: FileIO | None = None
         self.log_size = 0
-        for _ in range(2):  # before the lock leaves a trace, and once no one else can write
-            self.is_new = not (config.resume and holds_run(path))
-            if self.is_new:
-                require_unused(path)
-            self.lock()
+        _check_folder(path, config)  # so that a refused folder is not left with a lock file
+        self.lock()
+        self.is_new = _check_folder(path, config)  # again, now that no other process can write
 
     def lock(self) -> None:
-        """The system lets go of it when the process ends, however that happens."""
-        with _claiming():
+        """Take the lock. The system releases it when the process ends, however that happens."""
+        with _blaming_run_dir():
             try:
                 if not self._lock.is_locked:
                     self._lock.acquire()
@@ -64,20 +68,21 @@ class RunFolder:
                 ) from None
 
     def unlock(self) -> None:
-        if self._metrics:
-            self._metrics.close()
-        self._metrics = None
+        if self._log_file:
+            self._log_file.close()
+        self._log_file = None
         self._lock.release()
 
-    def write_config(self, options: Mapping[str, Any]) -> None:
+    def write_config(self, options: Mapping[str, object]) -> None:
         write_options(self.path / CONFIG_FILE, options)
 
     def size_of_log(self) -> int:
+        """The log's length on disk, in bytes."""
         path = self.path / METRICS_FILE
         return path.stat().st_size if path.exists() else 0
 
     def cut_log(self, size: int) -> None:
-        """Drop what was logged after a checkpoint, and the summary of an earlier end."""
+        """Truncate the log to the `size` that a checkpoint recorded, and remove any summary."""
         path = self.path / METRICS_FILE
         with writing(self.path):
             if self.size_of_log() < size:
@@ -86,29 +91,30 @@ class RunFolder:
             (self.path / SUMMARY_FILE).unlink(missing_ok=True)
             if self.size_of_log() > size:
                 os.truncate(path, size)
-        self.log_size, self.is_new = size, False
+        self.log_size = size
+        self.is_new = False
 
     def log(self, metrics: dict[str, float]) -> None:
         line = memoryview(json.dumps(metrics).encode() + b"\n")
         with writing(self.path / METRICS_FILE):
-            if not self._metrics:
-                self._metrics = FileIO(self.path / METRICS_FILE, "ab")
-                weakref.finalize(self, self._metrics.close)
+            if not self._log_file:
+                self._log_file = FileIO(self.path / METRICS_FILE, "ab")
+                weakref.finalize(self, self._log_file.close)
             try:
                 written = 0
                 while written < len(line):
-                    written += self._metrics.write(line[written:])
+                    written += self._log_file.write(line[written:])
             except OSError:
-                self._metrics.truncate(self.log_size)  # no torn line on a full disk
+                self._log_file.truncate(self.log_size)  # no torn line on a full disk
                 raise
         self.log_size += len(line)
 
     def sync_log(self) -> None:
-        if self._metrics:
+        if self._log_file:
             with writing(self.path / METRICS_FILE):
-                os.fsync(self._metrics.fileno())
+                os.fsync(self._log_file.fileno())
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
+    def write_summary(self, summary: Mapping[str, object]) -> None:
         with replacing(self.path / SUMMARY_FILE) as file:
             text = json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2)
             file.write(text.encode() + b"\n")
@@ -124,10 +130,18 @@ class RunFolder:
             self.path.rmdir()
 
 
+def _check_folder(path: Path, config: Config) -> bool:
+    """Require a run to resume or an unused folder, and return whether it is unused."""
+    if config.resume and holds_run(path):
+        return False
+    require_unused(path)
+    return True
+
+
 def require_unused(path: Path) -> None:
     leftovers = {LOCK_FILE, f".{CONFIG_FILE}.draft"}  # of a run that was killed as it began
     if path.exists() and (not path.is_dir() or {*os.listdir(path)} - leftovers):
-        remedy = ", or go on with this run with --resume" * holds_run(path)
+        remedy = ", or go on with this run with --resume" if holds_run(path) else ""
         raise InputError(
             f"{path} already exists and is not an empty folder; vecpg never overwrites a run. "
             f"Choose another --run-dir{remedy}."
@@ -135,6 +149,7 @@ def require_unused(path: Path) -> None:
 
 
 def stored_policy(path: Path, best: bool) -> Path:
+    """What `load` takes for the last or the best policy of the run at `path`."""
     if seeds := seed_folders(path):
         raise InputError(f"{path} holds several seeds. Name one of them, such as {seeds[0]}.")
     if best and not (path / BEST_POLICY_FILE).is_file():
@@ -142,32 +157,36 @@ def stored_policy(path: Path, best: bool) -> Path:
     return path / BEST_POLICY_FILE if best else path
 
 
-def read_summary(folder: Path) -> dict[str, Any]:
-    """Empty while the run is going on."""
+def read_summary(folder: Path) -> JsonObject:
+    """The run's summary, which is empty while the run is going on."""
     path = folder / SUMMARY_FILE
     with _reading(path):
         summary = dict(json.loads(path.read_bytes())) if path.exists() else {}
-        reached = summary.get("eval_return")
-        require(are_numbers(summary.get("steps", 0), 0 if reached is None else reached), "a field")
+        eval_return = summary.get("eval_return")
+        require(are_numbers(summary.get("steps", 0)), "its steps")
+        require(eval_return is None or are_numbers(eval_return), "its eval_return")
     return summary
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:
+    """Every complete line of the run's log."""
     path = folder / METRICS_FILE
     with _reading(path), suppress(FileNotFoundError), path.open("rb") as file:
-        return list(_parsed(file))
+        return list(_parse_lines(file))
     return []
 
 
 def last_metrics(folder: Path) -> dict[str, float] | None:
-    """The latest line of a run that may be going on."""
+    """The last complete line of the log, if there is one. It reads only the end of the file."""
     with suppress(FileNotFoundError, ValueError), (folder / METRICS_FILE).open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - _LONGEST_LINES, 0))
-        return [None, *_parsed(file.readlines()[-2:])][-1]
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - _TAIL_BYTES, 0))
+        if lines := list(_parse_lines(file.readlines()[-2:])):
+            return lines[-1]
     return None
 
 
-def _parsed(lines: Any) -> Iterator[dict[str, float]]:
+def _parse_lines(lines: Iterable[bytes]) -> Iterator[dict[str, float]]:
     for line in filter(bytes.strip, lines):
         try:
             metrics = dict(json.loads(line))
@@ -175,11 +194,8 @@ def _parsed(lines: Any) -> Iterator[dict[str, float]]:
             if line.endswith(b"\n"):
                 raise
             continue  # a last line may be half written
-        is_sound = {"steps", "seconds"} <= metrics.keys() and {*map(type, metrics.values())} <= {
-            int,
-            float,
-        }
-        require(is_sound, "a line")
+        require("steps" in metrics and "seconds" in metrics, "a line")
+        require(all(type(value) in (int, float) for value in metrics.values()), "a line")
         yield metrics
 
 
@@ -192,7 +208,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _claiming() -> Iterator[None]:
+def _blaming_run_dir() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -200,13 +216,13 @@ def _claiming() -> Iterator[None]:
 
 
 def _new_folder(name: str, config: Config) -> Path:
+    """Make runs/NAME-ALGO-TIME, with a number after it if that is taken."""
     stem = re.sub(r"[^\w.-]", "_", f"{name}-{config.algo}-{time.strftime('%Y%m%d-%H%M%S')}")
     Path("runs").mkdir(exist_ok=True)
-    for attempt in itertools.count(1):
-        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+    path, suffixes = Path("runs", stem), itertools.count(2)
+    while True:
         try:
             path.mkdir()
+            return path
         except FileExistsError:
-            continue
-        break
-    return path
+            path = Path("runs", f"{stem}-{next(suffixes)}")

@@ -1,46 +1,50 @@
 """An env's frames, streamed into an MP4 or a GIF."""
 
+from collections.abc import Generator
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.core import ActType, ObsType
 
 from vecpg.errors import InputError, require_extra
 from vecpg.system.files import writing
 
-# A palette per frame, so that ffmpeg need not hold the whole film to make one.
+# A palette per frame, so that ffmpeg need not hold the whole video to make one.
 _GIF_FILTER = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
-_FORMATS: dict[str, dict[str, Any]] = {
+_FORMATS: dict[str, dict[str, object]] = {
     ".mp4": {"output_params": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"]},
     ".gif": {"codec": "gif", "pix_fmt_out": "pal8", "output_params": ["-vf", _GIF_FILTER]},
 }
-_MAX_GIF_FRAMES_PER_SECOND = 50  # viewers slow a faster one to a crawl
+_MAX_GIF_FPS = 50  # viewers slow a faster one to a crawl
 
 
-class Filming(gym.Wrapper[Any, Any, Any, Any]):
-    """Films each episode that is played. The file is complete after `close`."""
+class Filming(gym.Wrapper[ObsType, ActType, ObsType, ActType]):
+    """Records each episode that is played. The file is complete after `close`."""
 
-    def __init__(self, env: gym.Env[Any, Any], path: Path) -> None:
+    def __init__(self, env: gym.Env[ObsType, ActType], path: Path) -> None:
         super().__init__(env)
         if path.suffix.lower() not in _FORMATS:
             raise InputError(f"--video must end in .mp4 or .gif; got {path}")
         require_extra("video", "--video", "imageio_ffmpeg")
-        with writing(path):  # ffmpeg would only say that it cannot once its pipe breaks
+        with writing(path):  # ffmpeg would report an unwritable file only as a broken pipe
             path.parent.mkdir(parents=True, exist_ok=True)
             path.open("ab").close()
-        self._path, self._is_new_episode = path.absolute(), True
-        self._writer: Any = None
+        self._path = path.absolute()
+        self._is_new_episode = True
+        self._writer: Generator[None, np.ndarray | None, None] | None = None
 
-    def reset(self, **kwargs: Any) -> Any:
+    def reset(self, **kwargs: Any) -> tuple[ObsType, dict[str, object]]:
         self._is_new_episode = True
         return self.env.reset(**kwargs)
 
-    def step(self, action: Any) -> Any:
-        if self._is_new_episode:  # not at the reset, which also follows the last episode
-            self._film()
-        result, self._is_new_episode = self.env.step(action), False
-        self._film()
+    def step(self, action: ActType) -> tuple[ObsType, SupportsFloat, bool, bool, dict[str, object]]:
+        if self._is_new_episode:  # not in `reset`, which is also called after the last episode
+            self._record_frame()
+        result = self.env.step(action)
+        self._is_new_episode = False
+        self._record_frame()
         return result
 
     def close(self) -> None:
@@ -48,20 +52,28 @@ class Filming(gym.Wrapper[Any, Any, Any, Any]):
             self._writer.close()
         self.env.close()
 
-    def _film(self) -> None:
-        frame: Any = self.env.render()
-        if np.ndim(frame) != 3:
+    def _record_frame(self) -> None:
+        frame = np.asarray(self.env.render())
+        if frame.ndim != 3:
             raise InputError("--video needs an env whose render() gives an RGB array")
         with writing(self._path):
-            self._writer = self._writer or self._start(frame.shape[1::-1])
+            if self._writer is None:
+                height, width, _ = frame.shape
+                self._writer = self._start_ffmpeg(width, height)
             self._writer.send(np.ascontiguousarray(frame[..., :3], np.uint8))
 
-    def _start(self, size: tuple[int, int]) -> Any:
+    def _start_ffmpeg(self, width: int, height: int) -> Generator[None, np.ndarray | None, None]:
         import imageio_ffmpeg
 
-        kind, rate = self._path.suffix.lower(), self.env.metadata.get("render_fps") or 30
-        rate = min(rate, _MAX_GIF_FRAMES_PER_SECOND) if kind == ".gif" else rate
-        own = {"fps": rate, "macro_block_size": 1, "ffmpeg_log_level": "error", **_FORMATS[kind]}
-        writer = imageio_ffmpeg.write_frames(str(self._path), size, **own)
-        writer.send(None)
+        suffix = self._path.suffix.lower()
+        fps = self.env.metadata.get("render_fps") or 30
+        writer = imageio_ffmpeg.write_frames(
+            str(self._path),
+            (width, height),
+            fps=min(fps, _MAX_GIF_FPS) if suffix == ".gif" else fps,
+            macro_block_size=1,
+            ffmpeg_log_level="error",
+            **_FORMATS[suffix],
+        )
+        writer.send(None)  # starts the generator
         return writer

@@ -2,61 +2,70 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 _RESAMPLES = 2000
-_POINTS = 100
-_STYLES = [(1e7, ".1e"), (1000, ",.0f"), (10, ".1f"), (0.1, ".2f"), (0, ".2g")]  # by size
+_CURVE_POINTS = 100
+# Each format, with the smallest magnitude that it is used for.
+_FORMATS = [(1e7, ".1e"), (1000, ",.0f"), (10, ".1f"), (0.1, ".2f"), (0, ".2g")]
+
+Value = TypeVar("Value")  # a float, or an array of them
 
 
-class Estimate(NamedTuple):
-    """Numbers, or arrays of them. With one seed there is no interval, and both ends are NaN."""
+class Estimate(NamedTuple, Generic[Value]):
+    """An interquartile mean and its interval. With one seed, both ends are NaN."""
 
-    iqm: Any
-    low: Any
-    high: Any
+    iqm: Value
+    low: Value
+    high: Value
 
     def __str__(self) -> str:
-        size = max(abs(number) for number in self if not np.isnan(number))
-        style = next(style for least, style in _STYLES if size >= least)
-        interval = "" if np.isnan(self.low) else f" [{self.low:{style}}, {self.high:{style}}]"
-        return f"{self.iqm:{style}}{interval}"
+        iqm, low, high = values = np.array(self, float)
+        magnitude = max(abs(values[~np.isnan(values)]))
+        spec = next(spec for minimum, spec in _FORMATS if magnitude >= minimum)
+        interval = "" if np.isnan(low) else f" [{low:{spec}}, {high:{spec}}]"
+        return f"{iqm:{spec}}{interval}"
 
 
 class Curve(NamedTuple):
-    x: NDArray[np.float64]
-    estimate: Estimate
+    """An estimate at each `x`, over this many seeds."""
+
+    x: np.ndarray
+    estimate: Estimate[np.ndarray]
     seeds: int
 
 
-def estimate(samples: ArrayLike) -> Estimate:
-    """Over the first axis, which is that of the seeds."""
+def estimate(samples: ArrayLike) -> Estimate[Any]:
+    """Estimate over the first axis, which is the seeds': floats for [seeds], otherwise arrays."""
     from scipy import stats  # slow to import
 
-    samples, iqm = np.asarray(samples, float), partial(stats.trim_mean, proportiontocut=0.25)
-    middle = iqm(samples, axis=0)
+    iqm = partial(stats.trim_mean, proportiontocut=0.25)
+    samples = np.asarray(samples, float)
+    mean = iqm(samples, axis=0)
     if len(samples) < 2:
-        return Estimate(middle, middle * np.nan, middle * np.nan)
+        return Estimate(mean, mean * np.nan, mean * np.nan)
     draws = np.random.default_rng(0).integers(len(samples), size=(_RESAMPLES, len(samples)))
     batches = np.array_split(draws, min(1 + samples.size // 2000, _RESAMPLES))  # bounds the memory
     resampled = np.concatenate([iqm(samples[batch], axis=1) for batch in batches])
-    return Estimate(middle, *np.percentile(resampled, [2.5, 97.5], axis=0))
+    low, high = np.percentile(resampled, [2.5, 97.5], axis=0)
+    return Estimate(mean, low, high)
 
 
-def thinned(points: NDArray[np.float64], most: int) -> NDArray[np.float64]:
-    """At most `most` (x, y) rows, each the mean of neighbouring ones."""
-    groups = np.array_split(points, min(len(points), most))
+def downsample(points: np.ndarray, max_points: int) -> np.ndarray:
+    """Average neighbouring (x, y) rows, so that at most `max_points` are left."""
+    groups = np.array_split(points, min(len(points), max_points))
     return np.array([group.mean(0) for group in groups])
 
 
 def curve(series: Sequence[ArrayLike]) -> Curve | None:
-    """Combine each seed's (x, y) rows, over the range of x that all of them cover, if any."""
-    points = [thinned(np.asarray(own, float), _POINTS) for own in series]
-    start, stop = max(own[0, 0] for own in points), min(own[-1, 0] for own in points)
+    """Combine each seed's (x, y) rows over the range of x that all cover. None if it is empty."""
+    seeds = [downsample(np.asarray(points, float), _CURVE_POINTS).T for points in series]
+    start = max(xs[0] for xs, _ in seeds)
+    stop = min(xs[-1] for xs, _ in seeds)
     if start > stop:
         return None
-    x = np.unique(np.linspace(start, stop, max(map(len, points))))
-    return Curve(x, estimate([np.interp(x, *own.T) for own in points]), len(points))
+    x = np.unique(np.linspace(start, stop, max(len(xs) for xs, _ in seeds)))
+    return Curve(x, estimate([np.interp(x, xs, ys) for xs, ys in seeds]), len(seeds))

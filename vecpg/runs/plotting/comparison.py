@@ -1,4 +1,4 @@
-"""`vecpg plot`: runs side by side, as a figure, a table and numbers."""
+"""`vecpg plot`: runs side by side, as a figure, a table and a CSV file."""
 
 import csv
 from dataclasses import dataclass
@@ -10,80 +10,87 @@ from matplotlib.figure import Figure
 
 from vecpg.errors import InputError
 from vecpg.runs.folder import read_metrics
-from vecpg.runs.plotting.aggregate import Curve, Estimate, curve, estimate
-from vecpg.runs.plotting.groups import Run, find_runs, grouped
+from vecpg.runs.plotting import aggregate
+from vecpg.runs.plotting.aggregate import Curve, Estimate
+from vecpg.runs.plotting.groups import Run, find_runs, group_runs
 from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, metric_title, style_axes
 
 Location = str | PathLike[str]
-RETURN = "charts/episodic_return"
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`curves` and `evaluations` are by label. Printing it gives the table."""
+    """The result of `plot`: each group of seeds, by its label. Printing it gives the table."""
 
     title: str
     metric: str
     x: str
     curves: dict[str, Curve]
-    evaluations: dict[str, Estimate]
+    evaluations: dict[str, Estimate[float]]  # of the groups whose seeds were all evaluated
 
     def __str__(self) -> str:
         table = [["run", "seeds", self.x, f"last {self.metric}", "evaluation return"]]
-        for label, own in self.curves.items():
-            last = Estimate(*(part[-1] for part in own.estimate))
-            at = format(own.x[-1], ",.0f" if self.x == "steps" else ",.2f")
-            table.append(
-                [label, str(own.seeds), at, str(last), str(self.evaluations.get(label, "-"))]
-            )
+        for label, curve in self.curves.items():
+            last_x = format(curve.x[-1], ",.0f" if self.x == "steps" else ",.2f")
+            last_value = Estimate(*(values[-1] for values in curve.estimate))
+            evaluation = self.evaluations.get(label, "-")
+            table.append([label, str(curve.seeds), last_x, str(last_value), str(evaluation)])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
         return "\n".join([*lines, INTERVAL_NOTE])
 
     def figure(self) -> Figure:
+        """Draw the curves in a new matplotlib figure."""
         figure = Figure(figsize=(8, 4.6 + 0.22 * len(self.curves)), layout="constrained")
         axes = figure.add_subplot()
         axes.set_ylabel(metric_title(self.metric), parse_math=False)
         axes.set_title(f"{self.title}\n{INTERVAL_NOTE}".strip(), fontsize=10, parse_math=False)
-        for index, (label, own) in enumerate(self.curves.items()):
-            seeds = f"{own.seeds} seed{'s' * (own.seeds > 1)}"
-            draw_band(axes, own.x, own.estimate, f"{label} ({seeds})".replace("$", r"\$"), index)
+        for index, (label, curve) in enumerate(self.curves.items()):
+            seeds = "1 seed" if curve.seeds == 1 else f"{curve.seeds} seeds"
+            text = f"{label} ({seeds})".replace("$", r"\$")
+            draw_band(axes, curve.x, curve.estimate, text, index)
         style_axes(axes, self.x)
-        lines = axes.get_lines()  # given, or a label that starts with _ would be left out
-        figure.legend(
-            lines,
-            [str(line.get_label()) for line in lines],
-            loc="outside lower center",
-            frameon=False,
-        )
+        # Passed explicitly, as matplotlib would leave out a label that starts with _.
+        lines = axes.get_lines()
+        labels = [str(line.get_label()) for line in lines]
+        figure.legend(lines, labels, loc="outside lower center", frameon=False)
         return figure
 
     def write_csv(self, path: Location) -> None:
+        """Write a row for each point of each curve."""
         with open(path, "w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
             writer.writerow(["run", "seeds", "metric", self.x, "iqm", "low", "high"])
-            for label, own in self.curves.items():
-                for row in np.transpose([own.x, *own.estimate]).tolist():
-                    numbers = ["" if np.isnan(number) else number for number in row]
-                    writer.writerow([label, own.seeds, self.metric, *numbers])
+            for label, curve in self.curves.items():
+                for point in np.transpose([curve.x, *curve.estimate]).tolist():
+                    cells = ["" if np.isnan(value) else value for value in point]
+                    writer.writerow([label, curve.seeds, self.metric, *cells])
 
 
 def plot(
     *run_dirs: Location,
-    metric: str = RETURN,
+    metric: str = "charts/episodic_return",
     x: str = "steps",
     output: Location | None = None,
     csv: Location | None = None,
 ) -> Comparison:
-    """Compare the runs in or below these folders on a logged metric, against steps or seconds.
+    """Compare runs on a logged metric. Runs that differ only in their seed make one curve.
 
-    The figure is written to `output` and its numbers to `csv`, where they are given.
+    Args:
+        *run_dirs: Run folders, or folders with runs anywhere below them.
+        metric: A key of metrics.jsonl, or its last part, such as "entropy".
+        x: The horizontal axis: "steps" or "seconds".
+        output: An image file to write the figure to.
+        csv: A file to write the curves' points to.
+
+    Returns:
+        The `curves` and final `evaluations` by label. Printing it gives a table of them.
     """
     if x not in ("steps", "seconds"):
         raise InputError(f"--x must be steps or seconds; got {x!r}")
     if not run_dirs:
         raise InputError("give at least one run folder")
-    groups, title = grouped(find_runs(run_dirs))
+    groups, title = group_runs(find_runs(run_dirs))
     logs = {run.folder: read_metrics(run.folder) for runs in groups.values() for run in runs}
     metric = _full_name(metric, {key for log in logs.values() for line in log for key in line})
     curves, evaluations = {}, {}
@@ -91,7 +98,7 @@ def plot(
         curves[label] = _curve(runs, logs, x, metric)
         returns = [run.summary.get("eval_return") for run in runs]
         if None not in returns:
-            evaluations[label] = estimate(np.array(returns))
+            evaluations[label] = aggregate.estimate(np.array(returns))
     comparison = Comparison(title, metric, x, curves, evaluations)
     try:
         if output:
@@ -106,7 +113,7 @@ def plot(
 
 
 def _full_name(metric: str, logged: set[str]) -> str:
-    """vecpg's own metrics come before the env's infos, and those before the evaluation's."""
+    """The logged key that ends in `metric`. Training metrics win, then infos/, then eval/."""
     matches = sorted(key for key in logged if f"/{key}".endswith(f"/{metric}"))
     if metric in matches:
         return metric
@@ -124,10 +131,12 @@ def _curve(runs: list[Run], logs: dict[Path, list[dict[str, float]]], x: str, me
     series = [
         [(line[x], line[metric]) for line in logs[run.folder] if metric in line] for run in runs
     ]
-    for run, own in zip(runs, series, strict=True):
-        if not own:
+    for run, points in zip(runs, series, strict=True):
+        if not points:
             raise InputError(f"{run.folder} has logged no {metric}. Leave it out, or pick another.")
-    if not (combined := curve(series)):
-        shortest = min(zip(runs, series, strict=True), key=lambda pair: pair[1][-1][0])[0]
+    curve = aggregate.curve(series)
+    if curve is None:
+        last_xs = [points[-1][0] for points in series]
+        shortest = runs[last_xs.index(min(last_xs))]
         raise InputError(f"{shortest.folder} ends before other seeds log {metric}. Leave it out.")
-    return combined
+    return curve

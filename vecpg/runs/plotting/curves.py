@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from vecpg.runs.folder import read_metrics
-from vecpg.runs.plotting.aggregate import curve, thinned
-from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, metric_title, style_axes
+from vecpg.runs.plotting.aggregate import curve, downsample
+from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, marker_for, metric_title, style_axes
 from vecpg.system.files import replacing
 from vecpg.system.run_files import CURVES_FILE
 
@@ -19,7 +19,8 @@ _MARGINS = {"left": 0.08, "right": 0.97, "top": 0.87, "bottom": 0.08, "hspace": 
 
 
 def draw_curves(folder: Path, title: str, seeds: Sequence[Path] = ()) -> None:
-    logs = [read_metrics(own) for own in seeds or [folder]]
+    """Write the figure into `folder`, from its log or from those in the folders of its `seeds`."""
+    logs = [read_metrics(run) for run in seeds or [folder]]
     figure = Figure(figsize=(10, 6.5))
     figure.suptitle(f"{title}\n{INTERVAL_NOTE}" if seeds else title, parse_math=False)
     grid = figure.add_gridspec(2, 3, height_ratios=(3, 2), **_MARGINS)
@@ -28,8 +29,8 @@ def draw_curves(folder: Path, title: str, seeds: Sequence[Path] = ()) -> None:
         axes.set_title(metric_title(key), y=1.0, fontsize=11)
         series = [[(line["steps"], line[key]) for line in log if key in line] for log in logs]
         if series[0] and not seeds:
-            points = thinned(np.array(series[0]), _MAX_POINTS)
-            axes.plot(*points.T, marker="." * (len(points) < 30))
+            points = downsample(np.array(series[0]), _MAX_POINTS)
+            axes.plot(*points.T, marker=marker_for(len(points)))
         elif all(series) and (combined := curve(series)):
             draw_band(axes, combined.x, combined.estimate, key, 0)
         else:

@@ -1,20 +1,22 @@
-"""Finding runs, merging those that differ only in their seed, and labelling what is left."""
+"""Finding runs, grouping the seeds of each experiment, and labelling the groups."""
 
 from collections.abc import Iterable
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vecpg.config.defaults import resolve
 from vecpg.config.options import OPTIONS
 from vecpg.config.toml_file import read_options, unstored_in
 from vecpg.errors import InputError
 from vecpg.runs.folder import read_summary
-from vecpg.system.files import damage_in, read_archive
+from vecpg.system.files import JsonObject, damage_in, read_archive
 from vecpg.system.run_files import CHECKPOINT_FILE, METRICS_FILE, POLICY_FILE
 
-# Separate jobs of one experiment may differ in these. They split runs only if seeds repeat.
+Settings = dict[str, object]
+
+# Seeds of one experiment may differ in these. They separate runs only if a seed occurs twice.
 _INCIDENTAL = (
     "cores",
     "num_workers",
@@ -25,119 +27,143 @@ _INCIDENTAL = (
     "checkpoint_seconds",
     "tensorboard",
 )
-# Defaults that depend on other options come after them.
-_ORDER = list(dict.fromkeys(["algo", "num_envs", "whole_episodes", *OPTIONS]))
+# All options, starting with those that other defaults depend on.
+_OPTION_ORDER = list(dict.fromkeys(["algo", "num_envs", "whole_episodes", *OPTIONS]))
 
 
 class Run(NamedTuple):
     folder: Path
-    options: dict[str, Any]
-    summary: dict[str, Any]  # empty while the run is going on
-    given: Path  # the folder that it was found in
-    code: tuple[str, ...]  # what the user's own code supplied or did
+    options: Settings
+    summary: JsonObject  # empty while the run is going on
+    search_path: Path  # the argument of `plot` that it was found under
+    user_code: tuple[str, ...]  # what the user's code supplied or did, such as "encoder"
 
     @property
-    def is_fully_named(self) -> bool:
-        """Whether its files tell what it ran. They do not tell one Python object from another."""
+    def settings(self) -> Settings:
+        """What tells this run's experiment from others: its options, `env`, `code` and `folder`."""
+        env = self.options.get("env_id") or str(self.summary.get("env", "env"))
+        settings = {"env": env, "code": self.user_code, **self.options}
+        # Files cannot tell one Python object from another, so such runs are told apart by folder.
         has_objects = any(map(unstored_in, self.options.values()))
-        return "env_id" in self.options and not (self.code or has_objects)
+        if has_objects or self.user_code or "env_id" not in self.options:
+            settings["folder"] = self.search_path
+        return settings
 
 
 def find_runs(paths: Iterable[str | PathLike[str]]) -> list[Run]:
-    """The runs in, or anywhere below, these folders."""
-    folders: dict[Path, tuple[Path, Path]] = {}
+    """The runs in, or anywhere below, these folders. Each is listed once."""
+    found: dict[Path, tuple[Path, Path]] = {}
     for path in map(Path, paths):
-        found = sorted(path.rglob(METRICS_FILE), key=lambda file: (len(str(file)), file))
-        if not found:
+        # Shorter paths first, so that seed-2 comes before seed-10.
+        logs = sorted(path.rglob(METRICS_FILE), key=lambda log: (len(str(log)), log))
+        if not logs:
             raise InputError(f"there is no run in {path}: it has no {METRICS_FILE}")
-        folders |= {file.parent.resolve(): (file.parent, path) for file in found}
+        found |= {log.parent.resolve(): (log.parent, path) for log in logs}
     return [
-        Run(folder, read_options(folder), read_summary(folder), given, _users_code(folder))
-        for folder, given in folders.values()
+        Run(folder, read_options(folder), read_summary(folder), path, _user_code(folder))
+        for folder, path in found.values()
     ]
 
 
-def _users_code(folder: Path) -> tuple[str, ...]:
+def group_runs(runs: list[Run]) -> tuple[dict[str, list[Run]], str]:
+    """Group the runs that differ only in their seed.
+
+    Returns the groups by label, and a title with the env and the algorithm if all share them.
+    """
+    groups = []
+    for group in _split(runs, ignoring=["seed", *_INCIDENTAL]):
+        has_repeated_seed = len({run.options.get("seed") for run in group}) < len(group)
+        groups += _split(group, ignoring=["seed"]) if has_repeated_seed else [group]
+    first_runs = [group[0] for group in groups]
+    differing = _differing_settings(first_runs)
+    title = ", ".join(
+        str(first_runs[0].settings.get(name)) for name in ("env", "algo") if name not in differing
+    )
+
+    labelled: dict[str, list[Run]] = {}
+    for label, group in zip(_labels(first_runs, differing), groups, strict=True):
+        label, seeds = label or title, set()
+        for run in group:
+            seed = run.options.get("seed")
+            # A repeated seed is no independent sample, so it gets a curve to itself.
+            key = f"{label} ({run.folder})" if seed in seeds else label
+            labelled.setdefault(key, []).append(run)
+            seeds.add(seed)
+    return labelled, title
+
+
+def _user_code(folder: Path) -> tuple[str, ...]:
     for file in (folder / CHECKPOINT_FILE, folder / POLICY_FILE):
         with suppress(InputError), damage_in(file):  # a plot needs neither file
             description = read_archive(file, with_arrays=False).description
             env = description.get("env", {})
-            others = {
+            uses = {
                 "extra_loss": description.get("learner", {}).get("extra_loss"),
                 "eval_env": env.get("eval_env"),
                 "changes to the envs": env.get("attributes") or env.get("calls"),
             }
-            return (*map(str, description["own_modules"]), *filter(others.get, others))
+            return (*map(str, description["own_modules"]), *(name for name in uses if uses[name]))
     return ()
 
 
-def grouped(runs: list[Run]) -> tuple[dict[str, list[Run]], str]:
-    """The runs by label, and a title made of the env and the algorithm where all share them."""
-    groups = []
-    for group in _split(runs, ["seed", *_INCIDENTAL]):
-        repeats = len({run.options.get("seed") for run in group}) < len(group)
-        groups += _split(group, ["seed"]) if repeats else [group]
-    settings = [_settings(group[0]) for group in groups]
-    chosen = {"env", "code", *(name for group in groups for name in _chosen(group[0].options))}
-    differing = [name for name in ["env", "code", *_ORDER] if _differs(name, settings)]
-    shown = [name for name in differing if name in chosen - {"seed", "env_id", *_INCIDENTAL}]
-    if len({_label(own, shown) for own in settings}) < len(groups):
-        shown = [name for name in differing if name not in ("seed", "env_id", "auto_sampling")]
-    if len({_label(own, shown) for own in settings}) < len(groups):
-        shown.append("folder")
-
-    title = ", ".join(str(settings[0].get(n)) for n in ("env", "algo") if n not in differing)
-    labelled: dict[str, list[Run]] = {}
-    for own, group in zip(settings, groups, strict=True):
-        label, seeds = _label(own, shown) or title, set()
-        for run in group:  # the same seed twice is no second sample
-            repeated = run.options.get("seed") in seeds
-            labelled.setdefault(f"{label} ({run.folder})" if repeated else label, []).append(run)
-            seeds.add(run.options.get("seed"))
-    return labelled, title
-
-
-def _settings(run: Run) -> dict[str, Any]:
-    env = run.options.get("env_id") or str(run.summary.get("env", "env"))
-    settings = {"env": env, "code": run.code, **run.options}
-    return settings if run.is_fully_named else settings | {"folder": run.given}
-
-
-def _split(runs: list[Run], ignored: list[str]) -> list[list[Run]]:
-    groups: list[tuple[dict[str, Any], list[Run]]] = []
+def _split(runs: list[Run], ignoring: list[str]) -> list[list[Run]]:
+    """Group the runs whose other settings are equal. Settings hold dicts, so cannot be hashed."""
+    keys: list[Settings] = []
+    groups: list[list[Run]] = []
     for run in runs:
-        key = {name: value for name, value in _settings(run).items() if name not in ignored}
-        if (group := next((members for own, members in groups if own == key), None)) is None:
-            groups.append((key, group := []))
-        group.append(run)
-    return [members for _, members in groups]
+        key = {name: value for name, value in run.settings.items() if name not in ignoring}
+        if key not in keys:
+            keys.append(key)
+            groups.append([])
+        groups[keys.index(key)].append(run)
+    return groups
 
 
-def _chosen(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that a user or a preset set, and not those that follow from them."""
-    chosen: dict[str, Any] = {}
+def _differing_settings(runs: list[Run]) -> list[str]:
+    first, *others = (run.settings for run in runs)
+    return [
+        name
+        for name in ["env", "code", *_OPTION_ORDER]
+        if name not in ("seed", "env_id")  # `env` stands for the id
+        and any(other.get(name) != first.get(name) for other in others)
+    ]
+
+
+def _labels(runs: list[Run], differing: list[str]) -> list[str]:
+    """A label for each run. It names as few of the differing settings as tell all runs apart."""
+    explicit = {"env", "code", *(name for run in runs for name in _explicit_options(run.options))}
+    short = [name for name in differing if name in explicit and name not in _INCIDENTAL]
+    full = [name for name in differing if name != "auto_sampling"]
+    for names in (short, full, [*full, "folder"]):
+        labels = [_label(run.settings, names) for run in runs]
+        if len(set(labels)) == len(labels):
+            break
+    return labels
+
+
+def _explicit_options(options: Settings) -> Settings:
+    """The options that a user or a preset set, without the defaults that follow from those."""
+    explicit: Settings = {}
     defaults = resolve({"preset": False})
-    for name in _ORDER:
+    for name in _OPTION_ORDER:
         if name in options and options[name] != getattr(defaults, name):
-            chosen[name] = options[name]
-            defaults = resolve(chosen | {"preset": False})
-    return chosen
+            explicit[name] = options[name]
+            defaults = resolve(explicit | {"preset": False})
+    return explicit
 
 
-def _differs(name: str, settings: list[dict[str, Any]]) -> bool:
-    return any(own.get(name) != settings[0].get(name) for own in settings)
+def _label(settings: Settings, names: list[str]) -> str:
+    return ", ".join(_format_setting(name, settings[name]) for name in names if name in settings)
 
 
-def _label(settings: dict[str, Any], names: list[str]) -> str:
-    def shown(name: str, value: Any) -> str:
-        if name in ("env", "algo", "folder"):
-            return str(value)
+def _format_setting(name: str, value: object) -> str:
+    if name in ("env", "algo", "folder"):
+        return str(value)
+    if isinstance(value, dict):
+        kwargs = " ".join(f"{key}={value[key]}" for key in value) or "no kwargs"
+        return f"eval {kwargs}" if name.startswith("eval") else kwargs
+    if isinstance(value, tuple):
         if name == "code":
             return f"own {' '.join(value)}" if value else "no own code"
-        if isinstance(value, dict):
-            prefix = "eval " * name.startswith("eval")
-            return prefix + (" ".join(f"{key}={value[key]}" for key in value) or "no kwargs")
-        text = "x".join(map(str, value)) or "none" if isinstance(value, tuple) else value
-        return f"{name.replace('_', '-')}={text}"
-
-    return ", ".join(shown(name, settings[name]) for name in names if name in settings)
+        value = "x".join(map(str, value)) or "none"
+    return f"{name.replace('_', '-')}={value}"

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter
+from numpy.typing import ArrayLike
 
 from vecpg.runs.plotting.aggregate import Estimate
 
@@ -22,15 +24,23 @@ def metric_title(key: str) -> str:
     return _TITLES.get(key, key)
 
 
-def draw_band(axes: Axes, x: Any, estimate: Estimate, label: str, index: int, **style: Any) -> None:
+def marker_for(num_points: int) -> str:
+    """Dots for a short curve: one of a single point would be invisible as a line."""
+    return "." if num_points < 30 else ""
+
+
+def draw_band(
+    axes: Axes, x: ArrayLike, estimate: Estimate[np.ndarray], label: str, index: int, **style: Any
+) -> None:
+    """Draw a curve with its interval. `index` picks the colour, and `style` goes to `plot`."""
     colour, dashes = f"C{index % 10}", _DASHES[index // 10 % len(_DASHES)]
-    style = {"linestyle": dashes, "marker": "." * (len(x) < 30)} | style
+    style = {"linestyle": dashes, "marker": marker_for(np.size(x))} | style
     axes.plot(x, estimate.iqm, color=colour, label=label, **style)
     axes.fill_between(x, estimate.low, estimate.high, color=colour, alpha=0.18, linewidth=0)
 
 
 def style_axes(axes: Axes, x: str | None = None) -> None:
-    """`x` is "steps" or "seconds" where the horizontal axis is one of those."""
+    """Add a grid, and label the horizontal axis if `x` is "steps" or "seconds"."""
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
     if x:
