@@ -65,15 +65,16 @@ def time_limit_exceeded(index: int, limit: int) -> EnvError:
 
 
 def require_extra(extra: str, feature: str, *modules: str) -> None:
-    for module in (own for own in modules if not find_spec(own)):
+    """Check that the modules of an optional extra are installed, without importing them."""
+    if missing := [module for module in modules if not find_spec(module)]:
         raise InputError(
-            f"{feature} needs the package {module}. Install vecpg with its `{extra}` extra; in a "
-            f'clone, that is: pip install ".[{extra}]"'
+            f"{feature} needs the package {missing[0]}. Install vecpg with its `{extra}` extra; in "
+            f'a clone, that is: pip install ".[{extra}]"'
         )
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM, which vecpg's own processes handle as they do Ctrl-C."""
+    """Raised on SIGTERM, so that vecpg's processes handle it as they do Ctrl-C."""
 
 
 def raise_terminated(*_: object) -> NoReturn:

@@ -1,4 +1,4 @@
-"""What all saved files share: a format version, and never being seen half written."""
+"""Writing files atomically, and checking their format version and contents when reading."""
 
 import json
 import math
@@ -6,22 +6,28 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from vecpg.errors import InputError, StorageError, VecpgError
 from vecpg.system.migrations import migrate_archive
 
+if TYPE_CHECKING:
+    import numpy as np
+
+JsonObject = dict[str, Any]
+
 FORMAT_VERSION = 2
 
-# vecpg compresses nothing. A copy that someone compressed may unpack to this much.
-_MAX_INFLATION, _SPARE_BYTES = 50, 1 << 26
+# Against zip bombs. vecpg does not compress, but a user may have compressed a copy.
+_MAX_COMPRESSION_RATIO = 50
+_UNPACKED_BYTES_ALLOWANCE = 1 << 26
 
 
 class Archive(NamedTuple):
     """What a .npz file of vecpg's holds: one JSON text, and plain arrays."""
 
-    description: dict[str, Any]
-    arrays: dict[str, Any]
+    description: JsonObject
+    arrays: "dict[str, np.ndarray]"
 
 
 def checked_version(version: object, path: Path) -> int:
@@ -37,6 +43,7 @@ def checked_version(version: object, path: Path) -> int:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError in the block into a StorageError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -45,7 +52,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete, and if `durable` on the disk."""
+    """Write `path` atomically, through a temporary file. `durable` syncs that to the disk first."""
     draft = path.with_name(f".{path.name}.draft")
     with writing(path):
         try:
@@ -63,19 +70,20 @@ def write_archive(path: Path, archive: Archive) -> None:
     import numpy as np
 
     text = json.dumps({"format_version": FORMAT_VERSION, **archive.description})
+    members: dict[str, Any] = {"description": text, **archive.arrays}
     with replacing(path, durable=True) as file:
-        np.savez(file, description=text, **archive.arrays)
+        np.savez(file, **members)
 
 
 def read_archive(path: Path, with_arrays: bool = True) -> Archive:
-    """In today's format, whichever one it was written in."""
+    """Read a policy or a checkpoint. With its arrays, it is also migrated to the current format."""
     import numpy as np
 
     with damage_in(path):
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
             assert archive.zip
-            size = sum(member.file_size for member in archive.zip.infolist())
-            require(size <= _MAX_INFLATION * path.stat().st_size + _SPARE_BYTES, "its size")
+            max_size = _MAX_COMPRESSION_RATIO * path.stat().st_size + _UNPACKED_BYTES_ALLOWANCE
+            require(sum(file.file_size for file in archive.zip.infolist()) <= max_size, "its size")
             arrays = {name: archive[name] for name in (archive if with_arrays else ["description"])}
         text = arrays.pop("description")
         require(text.dtype.kind == "U" and not text.shape, "its description")
@@ -88,25 +96,31 @@ def read_archive(path: Path, with_arrays: bool = True) -> Archive:
     return Archive(description, arrays)
 
 
-def require(is_sound: object, what: str) -> None:
-    """Check a part of a file, inside `damage_in`."""
-    if not is_sound:
-        raise ValueError(f"{what} cannot be right")
+def require(is_valid: object, what: str) -> None:
+    """Check a part of a stored file. Call it inside `damage_in`, which adds the file's name."""
+    if not is_valid:
+        raise ValueError(f"{what} failed validation")
 
 
-def are_counts(*values: Any) -> bool:
+def are_counts(*values: object) -> bool:
+    """Whether all are ints, not negative, and far from overflowing an int64."""
     return all(type(value) is int and 0 <= value < 2**62 for value in values)
 
 
-def are_numbers(*values: Any, least: float = -math.inf) -> bool:
+def are_numbers(*values: object, least: float = -math.inf) -> bool:
+    """Whether all are finite ints or floats of at least `least`. A bool is neither."""
     return all(
-        type(value) in (int, float) and least <= value and abs(value) < 1e300 for value in values
+        (type(value) is int or type(value) is float) and value >= least and abs(value) < 1e300
+        for value in values
     )
 
 
 @contextmanager
 def damage_in(path: Path, including_input_errors: bool = False) -> Iterator[None]:
-    """Whatever the block raises is blamed on the file: NumPy and zipfile raise a dozen kinds."""
+    """Report any exception in the block as damage to `path`: NumPy and zipfile raise many kinds.
+
+    vecpg's errors pass unchanged, unless `including_input_errors`.
+    """
     try:
         yield
     except Exception as error:

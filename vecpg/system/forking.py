@@ -1,4 +1,4 @@
-"""Whether another process can stand in for this one.
+"""Forking safely: when this process can be forked, and how a fork is started and set up.
 
 A fork has this process's exact state, but not its threads. A new interpreter has the same state
 only if no code of the user's has run here.
@@ -22,23 +22,25 @@ is_command = False  # set by the command line, before which no code of the user'
 
 
 def fork_obstacle(minds_threads: bool = True) -> str | None:
-    """Why a fork of this process could hang or crash, if it could."""
+    """Why a fork could hang or crash, or None. With `minds_threads`, running threads count too."""
     if sys.platform != "linux":
         return "this system cannot fork safely"
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         return "CUDA is in use"
-    for library in {"jax", "tensorflow"} & sys.modules.keys():
-        return f"{library} is loaded"
+    for library in ("jax", "tensorflow"):
+        if library in sys.modules:
+            return f"{library} is loaded"
     if getattr(sys.modules.get("numba.np.ufunc.parallel"), "_threading_layer", None) == "omp":
         return "Numba's OpenMP threads are running"
     if multiprocessing.current_process().daemon:
         return "this is a daemon process"
-    for thread in filter(_may_serve_envs, threading.enumerate() if minds_threads else ()):
-        return f"the thread {thread.name} is running"
+    if minds_threads and (threads := list(filter(_may_serve_envs, threading.enumerate()))):
+        return f"the thread {threads[0].name} is running"
     return None
 
 
 def _may_serve_envs(thread: threading.Thread) -> bool:
+    """Whether an env might depend on this thread, judged by the package that its code is from."""
     if thread is threading.current_thread() or isinstance(thread, threading._DummyThread):
         return False
     code = getattr(thread, "_target", None) or getattr(thread, "function", None) or type(thread)
@@ -46,7 +48,10 @@ def _may_serve_envs(thread: threading.Thread) -> bool:
 
 
 def fork_in_new_thread(fork: Callable[[], object]) -> None:
-    """In a fork, a thread that has used OpenMP would wait for ever for OpenMP's threads."""
+    """Call `fork` in a new thread, and wait for it.
+
+    In the child, a thread that had used OpenMP would wait for ever for OpenMP's thread pool.
+    """
     errors: list[BaseException] = []
 
     def run() -> None:
@@ -63,13 +68,14 @@ def fork_in_new_thread(fork: Callable[[], object]) -> None:
 
 
 def settle_in_fork() -> None:
-    """Hold a new fork to one core, and allow it to start processes of its own."""
+    """Limit a new fork's libraries to one thread, and allow it to start processes."""
     from threadpoolctl import threadpool_limits
 
     _fill_gaps_in_heap()
     multiprocessing.current_process().daemon = False
     threadpool_limits(1)
-    os.environ.update({"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ})
+    for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(variable, "1")
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
 
@@ -87,7 +93,7 @@ def _fill_gaps_in_heap() -> None:
 
 
 class Resources:
-    """Counts of what this process holds and a fork could not take over."""
+    """A snapshot of what this process holds that a fork could not take over."""
 
     def __init__(self) -> None:
         import psutil
@@ -98,7 +104,10 @@ class Resources:
         self._exit_handlers = atexit._ncallbacks()
 
     def gained(self, may_have_imported: bool = False) -> str | None:
-        """What this process has more of now. A library's own threads and handlers do no harm."""
+        """What this process has more of than at the snapshot, or None.
+
+        With `may_have_imported`, threads and exit handlers are ignored: imports add harmless ones.
+        """
         now = Resources()
         if now._children > self._children:
             return "processes"

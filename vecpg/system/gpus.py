@@ -11,7 +11,7 @@ def gpu_count() -> int:
 
 
 def checked_device(name: str) -> str:
-    """The device in full. Under torchrun, `cuda` is each rank's own GPU."""
+    """Select a device, and return its full name. Under torchrun, `cuda` is the local rank's GPU."""
     import torch
 
     if name == "cpu":

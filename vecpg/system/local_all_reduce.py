@@ -1,66 +1,79 @@
-"""Small sums among the ranks of one machine, over Unix sockets.
+"""A fast all-reduce of small arrays among the ranks of one machine, over Unix sockets.
 
-gloo passes each message through threads of its own. Where every core has a rank, that takes half a
-millisecond, or ten gradient steps of a small network.
+gloo passes each message through its background threads. When every core has a rank, that takes half
+a millisecond, which is as long as ten gradient steps of a small network.
 """
 
 import select
 import socket
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Protocol, TypeVar
 
 import numpy as np
 
-_LOOKS = 500  # for an answer before sleeping: some 200 microseconds, a few times what waking costs
+# Poll this often before blocking. It takes some 200 microseconds, a few times what waking up costs.
+_BUSY_POLLS = 500
+
+T = TypeVar("T")
+
+
+class AllGather(Protocol):
+    def __call__(self, value: T) -> list[T]: ...
 
 
 class LocalAllReduce:
-    """Every rank sends to every other. `all_gather` is the team's, and sets that up."""
+    """Connects every pair of ranks. Each sends its array to all the others, and adds them up.
 
-    def __init__(self, rank: int, all_gather: Callable[[Any], list[Any]], timeout: float) -> None:
+    `all_gather` is the process group's, and is only used to set this up.
+    """
+
+    def __init__(self, rank: int, all_gather: AllGather, timeout: float) -> None:
         self._rank = rank
+        self._sockets: dict[int, socket.socket] = {}  # by the other end's rank
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+            address = str(Path(folder, "rank"))
             listener.settimeout(timeout)
-            listener.bind(address := str(Path(folder, "rank")))
+            listener.bind(address)
             listener.listen()
             addresses = all_gather(address)
-            self._links: list[Any] = [None] * len(addresses)
-            for other in range(rank):
-                self._links[other] = socket.socket(socket.AF_UNIX)
-                self._links[other].connect(addresses[other])
-                self._links[other].sendall(bytes([rank]))
-            for _ in addresses[rank + 1 :]:
-                link = listener.accept()[0]
-                self._links[link.recv(1)[0]] = link
-        self._others = [link for link in self._links if link]
-        self._polls = {link: select.poll() for link in self._others}
-        for link in self._others:
-            self._polls[link].register(link, select.POLLIN)
-            link.settimeout(timeout)
-            link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+            # Each rank connects to the lower ones, and names itself in the first byte.
+            for lower in range(rank):
+                self._sockets[lower] = connection = socket.socket(socket.AF_UNIX)
+                connection.connect(addresses[lower])
+                connection.sendall(bytes([rank]))
+            for _ in range(rank + 1, len(addresses)):
+                connection = listener.accept()[0]
+                self._sockets[connection.recv(1)[0]] = connection
+        self._size = len(addresses)
+        self._pollers = {peer: select.poll() for peer in self._sockets}
+        for peer, connection in self._sockets.items():
+            self._pollers[peer].register(connection, select.POLLIN)
+            connection.settimeout(timeout)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         # All ranks send before any reads, so a message must fit into a socket's buffer.
-        room = self._others[0].getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
-        self.most_bytes = min(all_gather(room // 2))
+        buffer_size = connection.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+        self.max_bytes = min(all_gather(buffer_size // 2))
 
-    def all_reduce(self, numbers: Any) -> None:
-        """In the order of the ranks, so that all get the same bits."""
-        table = np.empty((len(self._links), *numbers.shape), numbers.dtype)
-        table[self._rank] = numbers
-        for link in self._others:
-            link.sendall(table[self._rank].data)
-        for link, row in zip(self._links, table, strict=True):
-            unfilled = row.data.cast("B")
-            for _ in range(_LOOKS if link else 0):
-                if self._polls[link].poll(0):
+    def all_reduce(self, array: np.ndarray) -> None:
+        """Sum in place. The terms are added in rank order, so that all ranks get the same bits."""
+        by_rank = np.empty((self._size, *array.shape), array.dtype)
+        by_rank[self._rank] = array
+        for connection in self._sockets.values():
+            connection.sendall(by_rank[self._rank].data)
+        for peer, connection in self._sockets.items():
+            poller = self._pollers[peer]
+            for _ in range(_BUSY_POLLS):
+                if poller.poll(0):
                     break
-            while link and unfilled:
-                if not (count := link.recv_into(unfilled)):
+            unfilled = by_rank[peer].data.cast("B")
+            while unfilled:
+                count = connection.recv_into(unfilled)
+                if not count:
                     raise ConnectionError("the connection was closed")
                 unfilled = unfilled[count:]
-        table.sum(0, out=numbers)
+        by_rank.sum(0, out=array)
 
     def close(self) -> None:
-        for link in self._others:
-            link.close()
+        for connection in self._sockets.values():
+            connection.close()

@@ -13,11 +13,14 @@ GC_THRESHOLD = 50_000
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quota = _container_limit("cpu.max")
-    return min(cores or 1, math.ceil(quota[0] / quota[1])) if quota else cores or 1
+    if limit := _container_limit("cpu.max"):
+        quota, period = limit
+        return min(cores or 1, math.ceil(quota / period))
+    return cores or 1
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:
+    """Check that `size` bytes are free for `what`. `remedy` names the options to lower."""
     import psutil
 
     available = min([psutil.virtual_memory().available, *_container_limit("memory.max")])

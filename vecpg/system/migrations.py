@@ -1,25 +1,31 @@
 """Bringing files of earlier formats up to date as they are read. The files stay as they are."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
-def migrate_archive(version: int, description: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """A policy or a checkpoint, in place."""
+def migrate_archive(
+    version: int, description: dict[str, object], arrays: "dict[str, np.ndarray]"
+) -> None:
+    """Update the contents of a policy or a checkpoint, in place."""
     import numpy as np
 
     if version < 2:
-        numbers = arrays["observation_normaliser.numbers"]
+        _, scale, _ = arrays["observation_normaliser.numbers"]
         count, _, variance = arrays["observation_normaliser.moments"]
-        # A feature that never varied was scaled by up to 1e8. Its one value still becomes 0.
+        # Format 1 scaled a constant feature by up to 1e8. At any scale, its value normalises to 0.
         is_constant = (count > 0) & (variance == 0)
-        numbers[1, is_constant] = np.minimum(numbers[1, is_constant], 1)
-        arrays["observation_normaliser.origin"] = np.zeros(numbers.shape[1])
-        if "run" in description:
-            description["env"] = {"attributes": {}, "calls": []}  # its time limit is not known
+        scale[is_constant] = np.minimum(scale[is_constant], 1)
+        arrays["observation_normaliser.origin"] = np.zeros(len(scale))
+        if "run" in description:  # a checkpoint, which did not record the env's time limit either
+            description["env"] = {"attributes": {}, "calls": []}
 
 
-def migrate_options(version: int, options: dict[str, Any]) -> None:
-    """The table of a config.toml, in place."""
+def migrate_options(version: int, options: dict[str, object]) -> None:
+    """Update the table of a config.toml, in place."""
     if version < 2 and options.get("vectorization") in ("workers", "compiled"):
-        # It is not known who chose the path. As auto's choice, it is taken only where it is right.
+        # Format 1 did not record whether the user or `auto` chose the vectorization. Assume `auto`,
+        # whose choice is checked again and used only if it is still valid.
         options["auto_sampling"] = True

@@ -13,14 +13,14 @@ LOCK_FILE = ".lock"
 
 
 def holds_run(path: Path) -> bool:
-    """A config.toml by itself may be a user's own."""
+    """Whether vecpg has started a run here. A config.toml alone could be the user's."""
     traces = (path / name for name in (LOCK_FILE, CHECKPOINT_FILE, METRICS_FILE, POLICY_FILE))
     return (path / CONFIG_FILE).is_file() and any(map(Path.exists, [*traces, *seed_folders(path)]))
 
 
 def seed_folders(path: Path) -> list[Path]:
-    """Those inside a run of several seeds."""
-    found = (
-        folder for folder in path.glob("seed-*") if folder.name[5:].isdecimal() and folder.is_dir()
-    )
-    return sorted(found, key=lambda folder: int(folder.name[5:]))
+    """The folders seed-N of a run of several seeds, in the order of N."""
+    found = [folder for folder in path.glob("seed-*") if folder.is_dir()]
+    suffixes = {folder: folder.name.removeprefix("seed-") for folder in found}
+    numbered = [folder for folder in found if suffixes[folder].isdecimal()]
+    return sorted(numbered, key=lambda folder: int(suffixes[folder]))
