@@ -14,11 +14,11 @@ class Dial(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.seen = np.array([self.np_random.uniform(-0.8, 0.8), 0, 7])
-        return self.seen, {}
+        self.observation = np.array([self.np_random.uniform(-0.8, 0.8), 0, 7])
+        return self.observation, {}
 
     def step(self, action):
-        return self.seen, self.pay - abs(action[0] - self.seen[0]), True, False, {}
+        return self.observation, self.pay - abs(action[0] - self.observation[0]), True, False, {}
 
 
 def encoder():

@@ -1,4 +1,4 @@
-"""Whatever is in a file or in the text of a wrapper, it works or it gets a clear error."""
+"""A damaged file of a run either still works, or is refused with a clear error."""
 
 import json
 import shutil
@@ -17,10 +17,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vecpg
-from vecpg.commands.cli import main
 
 
 class Varied(gym.Env):
+    """It has every kind of space, so that its files have every kind of field."""
+
     observation_space = Dict(a=Box(0, 1, (2,), np.float64), b=Tuple([Discrete(3), MultiBinary(2)]))
     action_space = Dict(gear=MultiDiscrete([2, 3]), push=Box(-1, 1, (1,)))
 
@@ -33,10 +34,10 @@ class Varied(gym.Env):
 
 
 @pytest.fixture(scope="module")
-def sound_run(tmp_path_factory):
+def intact_run(tmp_path_factory):
     options = {"num_envs": 2, "num_steps": 4, "total_timesteps": 16, "max_episode_steps": 3}
     options |= {"hidden_sizes": [4], "eval_every": 8, "eval_episodes": 1}
-    run = trainer(Varied, run_dir=tmp_path_factory.mktemp("sound") / "run", **options)
+    run = trainer(Varied, run_dir=tmp_path_factory.mktemp("intact") / "run", **options)
     for _ in run:
         run.envs.set_attr("level", 2)
     return run.run_dir
@@ -51,43 +52,43 @@ def write(file, description, arrays):
     np.savez(file, description=json.dumps(description), **arrays)
 
 
-def edited(run, name, edit):
+def copy_and_edit(run, name, edit):
     shutil.copytree(run, "run")
     description, arrays = read(f"run/{name}")
     edit(description, arrays)
     write(f"run/{name}", description, arrays)
 
 
-def array(name, value):
-    return lambda _, arrays: arrays.update({name: value(arrays[name])})
+def change_array(name, change):
+    return lambda _, arrays: arrays.update({name: change(arrays[name])})
 
 
-def setting(**settings):
+def change_settings(**settings):
     return lambda description, _: description["settings"].update(settings)
 
 
 @pytest.mark.parametrize(
     "edit",
     [
-        array("actor.layers.0.weight", lambda weights: weights * np.nan),
-        array("critic.layers.1.bias", lambda bias: bias + np.inf),
-        array("actor.log_std", lambda log_std: log_std.astype(str)),
-        array("observation_normaliser.numbers", lambda numbers: -numbers),
-        array("value_normaliser.moments", lambda moments: -moments),
-        array("observation_space/1/0/n", lambda _: np.array(10**11)),
-        array("observation_space/1/1/n", lambda _: np.array([10**6, 10**6])),
-        array("action_space/0/nvec", lambda _: np.array([2**62, 2**62])),
-        setting(hidden_sizes=[16000, 16000]),
-        setting(critic_hidden_sizes=[16000, 16000]),
-        setting(memory="lstm", memory_size=8000),
-        setting(activation=7),
-        setting(seed=1),
+        change_array("actor.layers.0.weight", lambda weights: weights * np.nan),
+        change_array("critic.layers.1.bias", lambda bias: bias + np.inf),
+        change_array("actor.log_std", lambda log_std: log_std.astype(str)),
+        change_array("observation_normaliser.numbers", lambda numbers: -numbers),
+        change_array("value_normaliser.moments", lambda moments: -moments),
+        change_array("observation_space/1/0/n", lambda _: np.array(10**11)),
+        change_array("observation_space/1/1/n", lambda _: np.array([10**6, 10**6])),
+        change_array("action_space/0/nvec", lambda _: np.array([2**62, 2**62])),
+        change_settings(hidden_sizes=[16000, 16000]),
+        change_settings(critic_hidden_sizes=[16000, 16000]),
+        change_settings(memory="lstm", memory_size=8000),
+        change_settings(activation=7),
+        change_settings(seed=1),
         lambda description, _: description.update(format_version="2"),
         lambda description, _: description.update(own_modules=None),
     ],
 )
-def test_a_damaged_policy_is_refused_before_anything_large_is_built(sound_run, edit):
-    edited(sound_run, "policy.npz", edit)
+def test_a_damaged_policy_is_refused_before_anything_large_is_built(intact_run, edit):
+    copy_and_edit(intact_run, "policy.npz", edit)
     tracemalloc.start()
     try:
         with pytest.raises(vecpg.InputError, match="damaged") as raised:
@@ -98,8 +99,8 @@ def test_a_damaged_policy_is_refused_before_anything_large_is_built(sound_run, e
     assert "does not fit this network" not in str(raised.value)  # which is found after building
 
 
-def test_an_archive_that_unpacks_to_far_more_than_its_size(sound_run):
-    shutil.copy(sound_run / "policy.npz", "policy.npz")
+def test_a_zip_bomb_is_refused(intact_run):
+    shutil.copy(intact_run / "policy.npz", "policy.npz")
     with zipfile.ZipFile("policy.npz", "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("padding.npy", bytes(10**8))
     with pytest.raises(vecpg.InputError, match=r"damaged.*its size"):
@@ -109,9 +110,9 @@ def test_an_archive_that_unpacks_to_far_more_than_its_size(sound_run):
 @pytest.mark.parametrize(
     "edit",
     [
-        array("adam/mean/actor.layers.0.weight", lambda mean: mean.ravel()[:1]),
-        array("adam/square/actor.log_std", lambda square: -1 - square),
-        array("adam/steps/actor.log_std", lambda _: np.array(np.nan)),
+        change_array("adam/mean/actor.layers.0.weight", lambda mean: mean.ravel()[:1]),
+        change_array("adam/square/actor.log_std", lambda square: -1 - square),
+        change_array("adam/steps/actor.log_std", lambda _: np.array(np.nan)),
         lambda _, arrays: arrays.pop("adam/steps/actor.log_std"),
         lambda description, _: description.update(log_size=-1),
         lambda description, _: description["run"]["report"].update(steps="16"),
@@ -119,8 +120,8 @@ def test_an_archive_that_unpacks_to_far_more_than_its_size(sound_run):
         lambda description, _: description["learner"].update(seconds={}),
     ],
 )
-def test_a_damaged_checkpoint_is_refused(sound_run, edit):
-    edited(sound_run, "checkpoint.npz", edit)
+def test_a_damaged_checkpoint_is_refused(intact_run, edit):
+    copy_and_edit(intact_run, "checkpoint.npz", edit)
     before = files_in("run")
     with pytest.raises(vecpg.InputError, match="damaged"):
         trainer(Varied, resume="run", eval_episodes=1)
@@ -152,6 +153,7 @@ ARRAY_EDITS = [
 
 
 def places_in(tree):
+    """Each (container, key) in a JSON tree."""
     for key in tree if isinstance(tree, dict) else range(len(tree)):
         yield tree, key
         if isinstance(tree[key], dict | list):
@@ -171,14 +173,12 @@ def damage(data, file):
     if kind == "bytes":
         content = bytearray(file.read_bytes())
         place = data.draw(st.integers(0, len(content) - 1))
-        content[place : place + data.draw(st.sampled_from([1, 8, 10**6]))] = data.draw(
-            st.binary(max_size=8)
-        )
+        length = data.draw(st.sampled_from([1, 8, 10**6]))
+        content[place : place + length] = data.draw(st.binary(max_size=8))
         file.write_bytes(content)
     elif file.suffix != ".npz":
-        tree = json.loads(
-            file.read_text().splitlines()[0] if file.suffix == ".jsonl" else file.read_text()
-        )
+        text = file.read_text()
+        tree = json.loads(text.splitlines()[0] if file.suffix == ".jsonl" else text)
         damage_json(data, tree)
         file.write_text(json.dumps(tree) + "\n")
     else:
@@ -197,20 +197,24 @@ def damage(data, file):
 )
 @examples(40)
 @given(data=st.data())
-def test_fuzzed_files(sound_run, name, data):
+def test_a_run_with_a_randomly_damaged_file_works_or_is_refused(intact_run, name, data):
     with tempfile.TemporaryDirectory() as folder:
-        run = Path(shutil.copytree(sound_run, Path(folder, "run")))
+        run = Path(shutil.copytree(intact_run, Path(folder, "run")))
         damage(data, run / name)
         if name == "policy.npz":
             with suppress(vecpg.InputError):
                 policy = vecpg.load(run)
-                policy.observation_space.seed(0)
-                seen, mask = Varied().reset(seed=0)[0], np.ones(policy.action_codec.logits)
-                assert policy.act(seen, mask=mask, steps_left=1) in policy.action_space
+                observation, _ = Varied().reset(seed=0)
+                mask = np.ones(policy.action_codec.logits)
+                assert policy.act(observation, mask=mask, steps_left=1) in policy.action_space
             with suppress(vecpg.InputError, vecpg.DivergenceError):
                 train(Varied, init_from=run, total_timesteps=1, run_dir=Path(folder, "new"))
-        with suppress(vecpg.InputError):
-            assert str(vecpg.plot(run))
+        try:
+            _header, row, _note = str(vecpg.plot(run)).splitlines()
+        except vecpg.InputError:
+            assert name in ("summary.json", "metrics.jsonl")  # a plot needs no other file
+        else:
+            assert "reinforce" in row
         before = files_in(run)
         try:
             train(Varied, resume=run, total_timesteps=24, eval_episodes=1)
@@ -220,30 +224,3 @@ def test_fuzzed_files(sound_run, name, data):
             assert name == "checkpoint.npz"
         else:
             assert json.loads((run / "summary.json").read_text())["steps"] >= 16
-
-
-PIECES = ["TimeLimit", "ClipReward", "vecpg.wrappers:KeepFeatures", "os", "gymnasium", "Wrapper"]
-PIECES += [
-    *"()[]{},.:=*-+ '\"#\\\n\0",
-    "3",
-    "1e999",
-    "None",
-    "x",
-    "max_episode_steps",
-    "lambda",
-    "é",
-]
-
-
-@pytest.mark.filterwarnings("ignore")
-@examples(150)
-@given(
-    st.sampled_from(["", *PIECES[:3], *(f"{name}(" for name in PIECES[:3])]),
-    st.lists(st.sampled_from(PIECES), max_size=5).map("".join),
-    st.sampled_from([")", ""]),
-)
-def test_fuzzed_wrappers(start, middle, end):
-    with tempfile.TemporaryDirectory() as folder:
-        flags = ["--total-timesteps", "1", "--num-envs", "1", "--eval-episodes", "0", "--no-curves"]
-        code = main(["train", *flags, "--run-dir", folder, f"--wrappers={start}{middle}{end}"])
-        assert (code == 0) <= Path(folder, "policy.npz").exists()

@@ -19,13 +19,19 @@ def test_an_exported_run_acts_as_the_policy_does(capsys):
     assert "input  observation: float32 [batch, 3]" in capsys.readouterr().out
     session = onnxruntime.InferenceSession("run/policy.onnx")
     for size in (1, 70):
-        seen = np.random.default_rng(0).normal(0, 30, (size, 3)).astype(np.float32)
-        (actions,) = session.run(None, {"observation": seen})
-        np.testing.assert_allclose(actions, policy.act(seen), atol=1e-5)
+        observations = np.random.default_rng(0).normal(0, 30, (size, 3)).astype(np.float32)
+        (actions,) = session.run(None, {"observation": observations})
+        np.testing.assert_allclose(actions, policy.act(observations), atol=1e-5)
+    assert actions.std() > 0.01  # so the actions that agree depend on the observations
 
 
-@pytest.mark.parametrize(("memory", "encoder"), [("gru", None), ("lstm", None), ("none", "own")])
-def test_everything_around_the_network_is_inside(memory, encoder):
+class Encoder(torch.nn.Module):
+    def forward(self, observation):
+        return torch.cat([observation["eye"].mean((2, 3)), observation["arm"][0].flatten(1)], 1)
+
+
+@pytest.mark.parametrize(("memory", "encoder"), [("gru", None), ("lstm", None), ("none", Encoder)])
+def test_the_graph_includes_encoding_masks_memory_and_action_scaling(memory, encoder):
     observations = Dict(
         eye=Box(0, 255, (16, 20, 3), np.uint8),
         arm=Tuple([Box(-9, 9, (2, 2), np.float64), MultiDiscrete([2, 3], start=[1, -4])]),
@@ -33,33 +39,28 @@ def test_everything_around_the_network_is_inside(memory, encoder):
         secret=Box(0, 1, (2,)),
     )
     actions = Dict(gear=Discrete(3, start=-1), grip=MultiBinary(2), push=Box(1, 1.2, (2,)))
-
-    class Own(torch.nn.Module):
-        def forward(self, seen):
-            return torch.cat([seen["eye"].mean((2, 3)), seen["arm"][0].flatten(1)], 1)
-
-    settings = {"memory": memory, "time_limit": 9, "masked": True, "encoder": encoder and Own}
+    settings = {"memory": memory, "time_limit": 9, "masked": True, "encoder": encoder}
     policy = vecpg.Policy(observations, actions, actor_keys=["eye", "arm", "hint"], **settings)
-    randomised(policy).observation_normaliser.mean_scale_limit[:] = torch.tensor(
-        [[0.3], [0.5], [2.0]]
-    )
+    randomised(policy)
+    policy.observation_normaliser.mean_scale_limit[:] = torch.tensor([[0.3], [0.5], [2.0]])
     session = onnxruntime.InferenceSession(vecpg.export(policy, "a.onnx").path)
-    batches, rng, state = (
-        batch_space(observations, 5),
-        np.random.default_rng(0),
-        policy.new_state(5),
-    )
+
+    batches = batch_space(observations, 5)
     batches.seed(0)
-    carried = {"state": state.array.copy()} if memory != "none" else {}
-    for left in (20, 4, 1):
-        seen, mask = batches.sample(), np.tile(rng.permutation([1, 1, 0]), (5, 3))[:, :7] > 0
-        feed = {f"observation.{key}": seen[key] for key in ("eye", "hint")}
-        feed |= {f"observation.arm.{index}": own for index, own in enumerate(seen["arm"])}
-        feed |= {"steps_left": np.full(5, left), "mask": mask} | carried
+    rng = np.random.default_rng(0)
+    state = policy.new_state(5)
+    graph_state = {"state": state.array.copy()} if memory != "none" else {}
+    for steps_left in (20, 4, 1):
+        batch = batches.sample()
+        mask = np.tile(rng.permutation([1, 1, 0]), (5, 3))[:, :7] > 0
+        feed = {f"observation.{key}": batch[key] for key in ("eye", "hint")}
+        feed |= {f"observation.arm.{index}": part for index, part in enumerate(batch["arm"])}
+        feed |= {"steps_left": np.full(5, steps_left), "mask": mask} | graph_state
         outputs = session.run(None, feed)
-        expected = policy.act(seen, steps_left=left, mask=mask, state=state)
-        for own, right in zip(outputs, expected.values(), strict=False):
-            np.testing.assert_allclose(own, right, atol=1e-5, strict=True)
-        if carried:
+        expected = policy.act(batch, steps_left=steps_left, mask=mask, state=state)
+        for output, action in zip(outputs[:3], expected.values(), strict=True):
+            np.testing.assert_allclose(output, action, atol=1e-5, strict=True)
+        if graph_state:
+            assert state.array.any()
             np.testing.assert_allclose(outputs[-1], state.array, atol=1e-4)
-            carried = {"state": outputs[-1]}
+            graph_state = {"state": outputs[-1]}

@@ -26,17 +26,15 @@ def fake_run(folder, lines, **options):
         Path(folder, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
-def test_separate_jobs_merge_and_the_csv_has_the_numbers(capsys):
-    for seed, grad in enumerate([1, 2, 4, 100]):
+def test_seeds_from_separate_jobs_make_one_curve(capsys):
+    for seed, slope in enumerate([1, 2, 4, 100]):
         steps = np.linspace(10, 50, 3 + seed).tolist()
-        lines = [{"steps": x, "seconds": x / 10, "losses/entropy": grad * x} for x in steps]
+        lines = [{"steps": x, "seconds": x / 10, "losses/entropy": slope * x} for x in steps]
         fake_run(f"job-{seed}", lines, seed=seed, cores=1 + seed)
     with open("job-0/metrics.jsonl", "a") as file:
         file.write('{"steps": 6')  # it is still running
     folders = [f"job-{seed}" for seed in (0, 1, 2, 3, 3)]
-    assert (
-        main(["plot", *folders, "--metric", "entropy", "--x", "seconds", "--csv", "out.csv"]) == 0
-    )
+    assert main(["plot", *folders, *"--metric entropy --x seconds --csv out.csv".split()]) == 0
     assert re.search(r"CartPole-v1, reinforce +4 +5.00 +150 \[", capsys.readouterr().out)
     assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
     with open("out.csv") as file:

@@ -21,12 +21,12 @@ from vecpg.system.distributed import SINGLE_PROCESS, join_process_group
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs gloo and signals")
 
 
-def updated(algo, engine, columns, process_group):
-    """Two updates on these envs' share of one made-up rollout, in which many rows are filler."""
+def weights_and_losses(algo, engine, columns, process_group):
+    """After two updates on these columns of a made-up rollout, in which many rows are invalid."""
     policy, rng = vecpg.Policy(Box(-9, 9, (3,)), Box(-1, 1, (2,))), np.random.default_rng(0)
-    steps = {"num_minibatches" if algo == "ppo" else "critic_minibatches": 1}
+    one_minibatch = {"num_minibatches" if algo == "ppo" else "critic_minibatches": 1}
     learner = vecpg.Learner(
-        policy, algo=algo, engine=engine, process_group=process_group, cores=1, **steps
+        policy, algo=algo, engine=engine, process_group=process_group, cores=1, **one_minibatch
     )
     buffer = vecpg.RolloutBuffer.for_policy(policy, 6, columns.stop - columns.start)
     for _ in range(2):
@@ -34,21 +34,22 @@ def updated(algo, engine, columns, process_group):
         buffer.actions[...] = rng.normal(size=(6, 8, 2))[:, columns]
         buffer.rewards[...] = rng.normal(np.arange(8), 1, (6, 8))[:, columns]
         buffer.valid[...] = (rng.random((6, 8)) < np.linspace(0.2, 1, 8))[:, columns]
-        buffer.log_probs[...], buffer.terminated[...] = -2.8, buffer.valid
+        buffer.log_probs[...] = -2.8
+        buffer.terminated[...] = buffer.valid
         losses = learner.update(buffer)
-    return [*weights(policy), *(own or 0 for own in losses)]
+    return [*weights(policy), *(loss for loss in losses if loss is not None)]
 
 
-def as_a_rank():
+def run_as_a_rank():
     process_group, results = join_process_group(), {}
+    columns = slice(4 * process_group.rank, 4 * process_group.rank + 4)
     for algo in ALGOS:
         for engine in ENGINES:
-            own = slice(4 * process_group.rank, 4 * process_group.rank + 4)
-            results[f"{algo} {engine}"] = updated(algo, engine, own, process_group)
+            results[f"{algo} {engine}"] = weights_and_losses(algo, engine, columns, process_group)
     options = {"num_envs": 8, "autoreset": "next-step", "eval_every": 30_000, "eval_episodes": 4}
     for total in (40_000, 90_000):
         run = trained("CartPole-v1", run_dir="run", resume=True, total_timesteps=total, **options)
-    results |= {"run": weights(run.policy), "seen": run.buffer.observations[-1].ravel()}
+    results |= {"run": weights(run.policy), "observations": run.buffer.observations[-1].ravel()}
     np.savez(f"rank-{process_group.rank}.npz", **results)
 
 
@@ -56,12 +57,14 @@ def test_two_ranks_make_one_update_and_one_run():
     result = python("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, __file__)
     assert result.returncode == 0, result.stderr
     first, second = (dict(np.load(f"rank-{rank}.npz")) for rank in range(2))
-    assert not np.array_equal(first.pop("seen"), second["seen"])
+    assert not np.array_equal(first.pop("observations"), second["observations"])
     for name in first:
         assert np.array_equal(first[name], second[name]), name
         if name != "run":
-            expected = updated(*name.split(), slice(0, 8), SINGLE_PROCESS)
+            expected = weights_and_losses(*name.split(), slice(0, 8), SINGLE_PROCESS)
             np.testing.assert_allclose(first[name], expected, atol=3e-5, rtol=1e-5, err_msg=name)
+    without_other_rank = weights_and_losses("ppo", "torch", slice(0, 4), SINGLE_PROCESS)
+    assert not np.allclose(first["ppo torch"], without_other_rank, atol=1e-3)
     summary, log = read_summary(Path("run")), read_metrics(Path("run"))
     assert 90_000 <= summary["steps"] <= 92_048
     assert summary["ranks"] == 2
@@ -82,18 +85,15 @@ def test_torchrun_restarts_a_job_that_lost_a_rank():
     assert [line["steps"] for line in read_metrics(Path("run"))] == [2048, 4096, 6144, 8192]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_one_rank_is_lost_or_told_to_stop(number):
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGTERM])
+def test_one_rank_is_lost_or_told_to_stop(signal_number):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    command = [
-        sys.executable,
-        *["-m", "vecpg", "train", "--total-timesteps", "1e12", "--run-dir", "run", "--no-curves"],
-    ]
+        master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    arguments = "-m vecpg train --total-timesteps 1e12 --run-dir run --no-curves".split()
     first, second = (
         subprocess.Popen(
-            command,
-            env=ENVIRONMENT | place | {"RANK": rank, "WORLD_SIZE": "2"},
+            [sys.executable, *arguments],
+            env=ENVIRONMENT | master | {"RANK": rank, "WORLD_SIZE": "2"},
             stderr=subprocess.PIPE,
             text=True,
         )
@@ -102,13 +102,13 @@ def test_one_rank_is_lost_or_told_to_stop(number):
     try:
         while first.poll() is None and not read_metrics(Path("run")):
             time.sleep(0.05)
-        os.kill(second.pid, number)
+        os.kill(second.pid, signal_number)
         errors = first.communicate(timeout=30)[1]
     finally:
         for process in (first, second):
             process.kill()
             process.communicate()
-    if number == signal.SIGKILL:
+    if signal_number == signal.SIGKILL:
         assert first.returncode == 1
         assert "rank 0 lost contact with another rank" in errors
     else:
@@ -119,4 +119,4 @@ def test_one_rank_is_lost_or_told_to_stop(number):
 
 
 if __name__ == "__main__":
-    as_a_rank()
+    run_as_a_rank()
