@@ -55,6 +55,15 @@ def test_an_extra_loss_can_outweigh_the_rewards(algo):
     assert run.reports[0].metrics["losses/extra_loss"] > run.report.metrics["losses/extra_loss"] > 0
 
 
+def test_a_module_can_be_used_again_after_it_was_refused():
+    encoder = nn.Linear(7, 3)
+    with pytest.raises(vecpg.InputError, match="your encoder raised") as raised:
+        vecpg.Policy(gym.spaces.Box(0, 1, (2,)), gym.spaces.Discrete(2), encoder=encoder)
+    policy = vecpg.Policy(gym.spaces.Box(0, 1, (7,)), gym.spaces.Discrete(2), encoder=encoder)
+    assert policy.trunk.encoder is encoder
+    del raised  # until here, its traceback kept the half-built policy alive
+
+
 def test_dropout_does_not_make_learning_differ_from_acting():
     torch.manual_seed(0)
     encoder = nn.Sequential(nn.Linear(2, 8), nn.Dropout(0.5), nn.BatchNorm1d(8))

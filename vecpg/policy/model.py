@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -108,8 +107,17 @@ class Model(nn.Module):
         with RngStreams(seed), torch_threads(1), torch.no_grad():
             modules = _instantiate({"encoder": encoder, "actor": actor, "critic": critic})
             self.user_modules = tuple(modules)
-            with self._taking_over(modules):
+            self._user_tensors = _release_from_owners(modules)
+            try:
                 self._build_networks(modules, options, initialise)
+            except Exception as error:
+                if isinstance(error, VecpgError) or not modules:
+                    raise
+                raise InputError(
+                    f"your {' or '.join(modules)} raised {error!r} on a batch of two blank "
+                    f"observations of {observation_space}"
+                ) from error
+        _owners.update({id(tensor): self for tensor in self._user_tensors})
         self.distribution = Distribution(self.action_codec)
         self.observation_normaliser = ObservationNormaliser(codec.features)
         self.value_normaliser = Normaliser(1)
@@ -121,30 +129,6 @@ class Model(nn.Module):
             if isinstance(module, nn.RNNBase):  # cuDNN differentiates these only in training mode
                 module.train()
                 module.dropout = 0.0
-
-    @contextmanager
-    def _taking_over(self, modules: dict[str, nn.Module]) -> Iterator[None]:
-        """Become the owner of a user's modules, and blame them for errors in the block.
-
-        They are trained in place, so a model that owned them before goes on with copies.
-        """
-        together = nn.ModuleList(modules.values())
-        self._user_tensors = [*together.parameters(), *together.buffers()]
-        for tensor in self._user_tensors:
-            if (owner := _owners.get(id(tensor))) is not None:
-                owner._switch_to_copies()
-        together.cpu().eval()
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, VecpgError) or not modules:
-                raise
-            raise InputError(
-                f"your {' or '.join(modules)} raised {error!r} on a batch of two blank "
-                f"observations of {self.observation_space}"
-            ) from error
-        for tensor in self._user_tensors:
-            _owners[id(tensor)] = self
 
     def _switch_to_copies(self) -> None:
         attributes = {
@@ -253,6 +237,20 @@ def _instantiate(arguments: Mapping[str, Module]) -> dict[str, nn.Module]:
             )
         modules[role] = module
     return modules
+
+
+def _release_from_owners(modules: dict[str, nn.Module]) -> list[Tensor]:
+    """Get a user's modules ready for a new model, and return their tensors.
+
+    They are trained in place, so a model that has them now goes on with copies.
+    """
+    together = nn.ModuleList(modules.values())
+    tensors = [*together.parameters(), *together.buffers()]
+    for tensor in tensors:
+        if (owner := _owners.get(id(tensor))) is not None:
+            owner._switch_to_copies()
+    together.cpu().eval()
+    return tensors
 
 
 def copy_modules(modules: Mapping[str, Module]) -> dict[str, Module]:
