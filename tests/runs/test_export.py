@@ -1,5 +1,7 @@
 """An exported ONNX graph acts as the policy does."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -17,6 +19,7 @@ def test_an_exported_run_acts_as_the_policy_does(capsys):
     policy = trained("Pendulum-v1", run_dir="run", total_timesteps=9000).policy
     assert main(["export", "run"]) == 0
     assert "input  observation: float32 [batch, 3]" in capsys.readouterr().out
+    assert b"export.py" not in Path("run/policy.onnx").read_bytes()  # no paths of this machine
     session = onnxruntime.InferenceSession("run/policy.onnx")
     for size in (1, 70):
         observations = np.random.default_rng(0).normal(0, 30, (size, 3)).astype(np.float32)
@@ -43,6 +46,7 @@ def test_the_graph_includes_encoding_masks_memory_and_action_scaling(memory, enc
     policy = vecpg.Policy(observations, actions, actor_keys=["eye", "arm", "hint"], **settings)
     randomised(policy)
     policy.observation_normaliser.mean_scale_limit[:] = torch.tensor([[0.3], [0.5], [2.0]])
+    policy.origin[policy.observation_codec.high_precision] = 1.5
     session = onnxruntime.InferenceSession(vecpg.export(policy, "a.onnx").path)
 
     batches = batch_space(observations, 5)
