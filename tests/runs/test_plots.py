@@ -51,6 +51,12 @@ def test_seeds_from_separate_jobs_make_one_curve(capsys):
     assert main(["plot", "nowhere"]) == 2
 
 
+def test_a_metric_that_ends_in_nan_is_shown_as_that(capsys):
+    fake_run("run", [{"steps": 1, "seconds": 1, "losses/entropy": np.nan}])
+    assert main(["plot", "run", "--metric", "entropy"]) == 0
+    assert re.search(r"reinforce +1 +1 +nan ", capsys.readouterr().out)
+
+
 @pytest.mark.parametrize(
     ("runs", "labels"),
     [

@@ -24,7 +24,7 @@ class Estimate(NamedTuple, Generic[Value]):
 
     def __str__(self) -> str:
         iqm, low, high = values = np.array(self, float)
-        magnitude = max(abs(values[~np.isnan(values)]))
+        magnitude = max(abs(values[~np.isnan(values)]), default=0)
         spec = next(spec for minimum, spec in _FORMATS if magnitude >= minimum)
         interval = "" if np.isnan(low) else f" [{low:{spec}}, {high:{spec}}]"
         return f"{iqm:{spec}}{interval}"
