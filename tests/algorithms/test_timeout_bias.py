@@ -1,43 +1,70 @@
 """The report of how far the inexact treatments of timeouts would move the targets."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import randomised, trained, trainer
+import torch
+from helpers import randomised, trained
 from toy_envs import probe
 
 import vecpg
+from vecpg.rollout.device_buffer import DeviceBuffer
 from vecpg.runs.folder import read_metrics, read_summary
 
 
+def cartpole_rollout(value_size, autoreset_mode):
+    """A random policy whose values are of size `value_size`, and a rollout with both endings."""
+    envs = gym.vector.SyncVectorEnv(
+        [lambda: gym.make("CartPole-v1", max_episode_steps=14)] * 6, autoreset_mode=autoreset_mode
+    )
+    policy = randomised(vecpg.Policy(envs.single_observation_space, envs.single_action_space))
+    policy.value_normaliser.mean_scale_limit[1] = 1 / value_size
+    buffer = vecpg.RolloutBuffer.for_policy(policy, 40, 6)
+    vecpg.Collector(envs, vecpg.Learner(policy).actor, buffer, seed=0).collect()
+    assert buffer.terminated.any() and (buffer.truncated & ~buffer.terminated).any()
+    return policy, buffer
+
+
+@pytest.mark.parametrize("on_tensors", [False, True])
 @pytest.mark.parametrize(
-    "options", [{"algo": "ppo", "gae_lambda": 0.8}, {"vectorization": "native"}]
+    ("gamma", "gae_lambda", "autoreset_mode", "value_size"),
+    [
+        (0.99, 0.8, "SameStep", 1),
+        (0.99, 1, "NextStep", 1),
+        (1, 1, "SameStep", 1),
+        (0.9, 0, "SameStep", 1),
+        (0.99, 0.8, "SameStep", 1e20),  # whose squares overflow in float32
+    ],
 )
-def test_the_timeout_report_equals_what_the_other_treatments_compute(options):
-    with trainer(
-        "CartPole-v1", max_episode_steps=14, num_steps=40, norm_obs=False, **options
-    ) as run:
-        randomised(run.policy)
-        buffer, shared = (
-            run.collector.collect(),
-            {"algo": run.config.algo, "gae_lambda": run.config.gae_lambda},
-        )
-        exact, expected = run.learner.estimate(buffer), []
-        for treatment in ("terminal", "last-value"):
-            other = vecpg.Learner(run.policy, truncation=treatment, **shared).estimate(buffer)
-            moved = (other.targets - exact.targets)[buffer.valid]
-            expected.append(np.sqrt(np.mean(moved**2)) / exact.advantages[buffer.valid].std())
-        run.learner.update(buffer)
-    assert buffer.terminated.any() and min(expected) > 0
-    assert run.learner.timeouts.overall() == pytest.approx(expected, rel=1e-3)
+def test_the_report_equals_what_the_other_treatments_compute(
+    on_tensors, gamma, gae_lambda, autoreset_mode, value_size
+):
+    policy, buffer = cartpole_rollout(value_size, autoreset_mode)
+    options = {"algo": "a2c", "engine": "torch", "gamma": gamma, "gae_lambda": gae_lambda}
+    learner = vecpg.Learner(policy, **options)
+    exact, expected = learner.estimate(buffer), []
+    advantage_std = exact.advantages[buffer.valid].astype(float).std()
+    for treatment in ("terminal", "last-value"):
+        inexact = vecpg.Learner(policy, truncation=treatment, **options).estimate(buffer)
+        shifts = (inexact.targets - exact.targets)[buffer.valid].astype(float)
+        expected.append(np.sqrt(np.mean(shifts**2)) / advantage_std)
+    assert min(expected) > 1e-3
+
+    if on_tensors:
+        buffer = DeviceBuffer(policy, 40, 6, torch.device("cpu")).copied_from(buffer)
+    learner.update(buffer)
+    assert learner.timeouts.overall() == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_run_logs_and_prints_its_timeouts(capsys):
     run = trained(probe, total_timesteps=9000, truncation="terminal", quiet=False)
-    figures = read_summary(run.run_dir)["timeouts"]
-    assert figures["share"] == read_metrics(run.run_dir)[-1]["timeouts/share"] == 1
-    assert (
-        f"terminal would move the targets by {figures['terminal_shift']:.2f}"
-        in capsys.readouterr().out
-    )
-    never = trained(lambda: probe(ends_at=2), total_timesteps=100).summary["timeouts"]
-    assert never == {"share": 0, "terminal_shift": 0, "last_value_shift": 0}
+    timeouts = read_summary(run.run_dir)["timeouts"]
+    assert timeouts["share"] == read_metrics(run.run_dir)[-1]["timeouts/share"] == 1
+    assert timeouts["terminal_shift"] > 0.1
+    printed = capsys.readouterr().out
+    assert f"terminal would move the targets by {timeouts['terminal_shift']:.2f}" in printed
+
+
+def test_a_run_without_timeouts_reports_no_shift():
+    timeouts = trained(lambda: probe(ends_at=2), total_timesteps=100).summary["timeouts"]
+    assert timeouts == {"share": 0, "terminal_shift": 0, "last_value_shift": 0}

@@ -93,7 +93,7 @@ class DeviceBackend(HostBackend):
             for own in (finals, values[:-1] - finals)
             for change in [(gamma * own).where(timed_out, 0)]
         )
-        return [trace.square().sum() for trace in traces]
+        return [trace.double().square().sum() for trace in traces]
 
     def _starts(self, buffer: RolloutBuffer, span: int) -> Any:
         rows = torch.arange(len(self.valid), device=self._device)
