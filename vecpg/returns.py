@@ -1,69 +1,93 @@
 """Discounted returns and advantages for a batch of envs, exact at timeouts.
 
-Every array is [T, N]: T consecutive steps of N envs. The results are NumPy arrays for NumPy
-arrays, and tensors on the same device for tensors. No argument is changed.
-
-`next_values[t]` is the value of row t's true successor. For a truncated row that is the episode's
-final observation, not the observation after the reset. Termination wins when both flags are set.
+Arrays are [T, N]: T consecutive steps of N envs. The results are NumPy arrays for NumPy arrays,
+and tensors on the same device for tensors. No argument is changed.
 """
 
 import sys
+from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numba import types
 
 from vecpg import formulas
+from vecpg.arrays import Array, ArrayT
 from vecpg.config.options import TRUNCATIONS
 from vecpg.errors import InputError
 from vecpg.kernels.jit import compile_cached, inlined
 
-__all__ = ["discounted_returns", "gae", "successor_values"]
+if TYPE_CHECKING:
+    from torch import Tensor
 
-Array: TypeAlias = Any  # a NumPy array or a torch tensor
+__all__ = ["discounted_returns", "gae", "successor_values"]
 
 _td_error = inlined(formulas.td_error)
 _gae_step = inlined(formulas.gae_step)
 
 
 def discounted_returns(
-    rewards: Array, next_values: Array, terminated: Array, truncated: Array, gamma: float = 0.99
-) -> Array:
-    """The return G of each row.
+    rewards: ArrayT, next_values: ArrayT, terminated: ArrayT, truncated: ArrayT, gamma: float = 0.99
+) -> ArrayT:
+    """The discounted return G of each row, as [T, N].
 
     G[t] = rewards[t]                            if terminated[t]
            rewards[t] + gamma * next_values[t]   if truncated[t], or t is the last row
            rewards[t] + gamma * G[t + 1]         otherwise
+
+    Args:
+        rewards: [T, N].
+        next_values: [T, N] values of each row's true successor. For a truncated row that is the
+            episode's final observation, not the one after the reset. See `successor_values`.
+        terminated: [T, N] flags of terminal states. They win where both flags are set.
+        truncated: [T, N] flags of timeouts.
+        gamma: The discount, in [0, 1].
     """
-    return _scan(rewards, None, next_values, terminated, truncated, gamma, 1.0)
+    return _scan([rewards, next_values, next_values], [terminated, truncated], True, gamma, 1.0)
 
 
 def gae(
-    rewards: Array,
-    values: Array,
-    next_values: Array,
-    terminated: Array,
-    truncated: Array,
+    rewards: ArrayT,
+    values: ArrayT,
+    next_values: ArrayT,
+    terminated: ArrayT,
+    truncated: ArrayT,
     gamma: float = 0.99,
     gae_lambda: float = 0.95,
-) -> Array:
-    """The generalised advantage estimate A of each row; the critic's target is `A + values`.
+) -> ArrayT:
+    """The generalised advantage estimate A of each row, as [T, N]. `A + values` is the target.
 
-    error[t] = rewards[t] + gamma * (0 if terminated[t] else next_values[t]) - values[t]
-    A[t] = error[t] + gamma * gae_lambda * (0 if the episode or rollout ends at t else A[t + 1])
+    δ[t] = rewards[t] + gamma * (0 if terminated[t] else next_values[t]) - values[t]
+    A[t] = δ[t] + gamma * gae_lambda * (0 if the episode or rollout ends at t else A[t + 1])
+
+    Args:
+        rewards: [T, N].
+        values: [T, N] values of each row's observation.
+        next_values: [T, N] values of each row's true successor, as in `discounted_returns`.
+        terminated: [T, N] flags of terminal states. They win where both flags are set.
+        truncated: [T, N] flags of timeouts.
+        gamma: The discount, in [0, 1].
+        gae_lambda: From 0, for the one-step TD error, to 1, for the return less the value.
     """
-    return _scan(rewards, values, next_values, terminated, truncated, gamma, gae_lambda)
+    return _scan([rewards, values, next_values], [terminated, truncated], False, gamma, gae_lambda)
 
 
 def successor_values(
-    values: Array, truncated: Array, final_values: Array = None, truncation: str = "bootstrap"
-) -> Array:
-    """The `next_values` of a rollout under one of the four treatments of truncation.
+    values: ArrayT,
+    truncated: ArrayT,
+    final_values: ArrayT | None = None,
+    truncation: str = "bootstrap",
+) -> ArrayT:
+    """The [T, N] `next_values` of a rollout, under one of the four treatments of truncation.
 
-    `values` is [T + 1, N]: its last row is for the observations that follow the rollout.
-    `final_values`, which only `bootstrap` reads, has one value for each true entry of the boolean
-    array `truncated`, in row-major order; or it is [T, N], and is read where `truncated` is true.
+    Args:
+        values: [T + 1, N]. The last row is for the observations that follow the rollout.
+        truncated: [T, N] flags of timeouts.
+        final_values: The values of the timeouts' final observations: one for each true entry of
+            `truncated` in row-major order, or [T, N]. Only "bootstrap" reads them.
+        truncation: What follows a timeout: its final value for "bootstrap", the row's own value
+            for "last-value", and 0 for "terminal" and "finite-horizon".
     """
     if truncation not in TRUNCATIONS:
         raise InputError(f"truncation must be one of {', '.join(TRUNCATIONS)}; got {truncation!r}")
@@ -74,116 +98,124 @@ def successor_values(
         )
     truncated = truncated != 0
     if truncation != "bootstrap":
-        return formulas.where(
-            truncated, values[:-1] if truncation == "last-value" else 0.0, values[1:]
-        )
+        stand_in = values[:-1] if truncation == "last-value" else 0.0
+        return formulas.where(truncated, stand_in, values[1:])
     if final_values is None:
         raise InputError("bootstrap needs final_values; without them use truncation='last-value'")
     if np.ndim(final_values) == 2:
         return formulas.where(truncated, final_values, values[1:])
-    successors = values[1:] * 1.0  # a copy, of an array or a tensor
-    successors[truncated] = final_values
-    return successors
+    next_values = values[1:] * 1.0  # a floating-point copy, of an array or a tensor
+    next_values[truncated] = final_values
+    return next_values
 
 
 def _scan(
-    rewards: Array,
-    values: Array | None,
-    next_values: Array,
-    terminated: Array,
-    truncated: Array,
-    gamma: float,
-    gae_lambda: float,
-) -> Array:
-    """GAE, or the discounted return where there are no `values`."""
+    floats: list[Array], flags: list[Array], as_return: bool, gamma: float, gae_lambda: float
+) -> Any:
+    """Check the arguments, and run the recurrence in the way that suits their kind.
+
+    `floats` are rewards, values and next values; `flags` are terminated and truncated. With
+    `as_return` the values count as 0, except where the return bootstraps.
+    """
     if not (0 <= gamma <= 1 and 0 <= gae_lambda <= 1):
         raise InputError(f"gamma and gae_lambda must be in [0, 1]; got {gamma} and {gae_lambda}")
-    arrays = [rewards, next_values if values is None else values, next_values]
-    arrays += [terminated, truncated]
+    arrays = floats + flags
     shapes = [tuple(np.shape(array)) for array in arrays]
     if len(shapes[0]) != 2 or shapes.count(shapes[0]) != len(shapes):
         raise InputError(f"expected arrays of one shape [T, N]; got {sorted(set(shapes))}")
 
-    torch = sys.modules.get("torch")
-    tensors = [array for array in arrays if isinstance(array, torch.Tensor)] if torch else []
-    if not (torch and tensors):
-        return _scan_arrays(arrays, values is None, gamma, gae_lambda)
-    arrays = [torch.as_tensor(array, device=tensors[0].device) for array in arrays]
-    precise = any(array.dtype == torch.float64 for array in arrays[:3])
-    arrays[:3] = [array.to(torch.float64 if precise else torch.float32) for array in arrays[:3]]
-    if tensors[0].device.type != "cpu" or any(array.requires_grad for array in arrays):
-        return _scan_tensors(arrays, values is None, gamma, gae_lambda)
-    views = [array.numpy() for array in arrays]
-    return torch.from_numpy(_scan_arrays(views, values is None, gamma, gae_lambda))
+    torch = sys.modules.get("torch")  # if it was never imported, there are no tensors
+    devices = [array.device for array in arrays if isinstance(array, torch.Tensor)] if torch else []
+    if not (torch and devices):
+        return _scan_arrays(arrays, as_return, gamma, gae_lambda)
+    tensors = [torch.as_tensor(array, device=devices[0]) for array in arrays]
+    has_doubles = any(tensor.dtype == torch.float64 for tensor in tensors[:3])
+    dtype = torch.float64 if has_doubles else torch.float32
+    tensors[:3] = [tensor.to(dtype) for tensor in tensors[:3]]
+    if devices[0].type != "cpu" or any(tensor.requires_grad for tensor in tensors):
+        return _scan_tensors(tensors, as_return, gamma, gae_lambda)
+    views = [tensor.numpy() for tensor in tensors]
+    return torch.from_numpy(_scan_arrays(views, as_return, gamma, gae_lambda))
 
 
-def _scan_tensors(tensors: list[Array], as_return: bool, gamma: float, gae_lambda: float) -> Array:
+def _scan_tensors(
+    tensors: list["Tensor"], as_return: bool, gamma: float, gae_lambda: float
+) -> "Tensor":
+    """Each pass doubles the steps that a row sums, so a device gets log T launches and not T."""
     import torch
 
-    rewards, values, next_values = tensors[:3]
-    terminated, truncated = tensors[3].bool(), tensors[4].bool()
+    rewards, values, next_values, terminated, truncated = tensors
+    terminated, truncated = terminated.bool(), truncated.bool()
     if as_return:
-        cut = torch.cat([truncated[:-1], torch.ones_like(truncated[-1:])])
-        values, next_values = 0.0, formulas.where(cut, next_values, 0.0)
-    errors = formulas.td_error(rewards, values, next_values, terminated, gamma)
-    # Each pass doubles the reach of every row's sum, so a device gets log T launches and not T.
-    ended, reach, decay = terminated | truncated, 1, gamma * gae_lambda
-    while reach < len(errors):
-        longer = formulas.gae_step(errors[:-reach], errors[reach:], ended[:-reach], decay**reach)
-        errors = torch.cat([longer, errors[-reach:]])
-        ended = torch.cat([ended[:-reach] | ended[reach:], ended[-reach:]])
-        reach *= 2
-    return errors
+        bootstraps = torch.cat([truncated[:-1], torch.ones_like(truncated[-1:])])
+        values, next_values = rewards.new_zeros(()), next_values.where(bootstraps, 0.0)
+    sums = formulas.td_error(rewards, values, next_values, terminated, gamma)
+    ended = terminated | truncated
+    span = 1
+    while span < len(sums):
+        decay = (gamma * gae_lambda) ** span
+        longer_sums = formulas.gae_step(sums[:-span], sums[span:], ended[:-span], decay)
+        sums = torch.cat([longer_sums, sums[-span:]])
+        ended = torch.cat([ended[:-span] | ended[span:], ended[-span:]])
+        span *= 2
+    return sums
 
 
-def _scan_arrays(arrays: list[Array], as_return: bool, gamma: float, gae_lambda: float) -> Array:
+def _scan_arrays(
+    arrays: list[Array], as_return: bool, gamma: float, gae_lambda: float
+) -> np.ndarray:
     rewards, values, next_values = map(np.asarray, arrays[:3])
-    precise = "d" in (rewards.dtype.char, values.dtype.char, next_values.dtype.char)
-    dtype = np.float64 if precise else np.float32
+    has_doubles = "d" in (rewards.dtype.char, values.dtype.char, next_values.dtype.char)
+    dtype = np.float64 if has_doubles else np.float32
     result = np.empty(rewards.shape, dtype)
-    loop_for(dtype)(
-        *[np.ascontiguousarray(numbers, dtype) for numbers in (rewards, values, next_values)],
+    compiled_scan(dtype)(
+        *[np.ascontiguousarray(floats, dtype) for floats in (rewards, values, next_values)],
         *[np.ascontiguousarray(flags, np.bool_) for flags in arrays[3:]],
         as_return,
         gamma,
         gae_lambda,
-        np.empty(rewards.shape[1]),  # the next row's results, in full precision
+        np.empty(rewards.shape[1]),
         result,
     )
     return result
 
 
 @cache
-def loop_for(dtype: type) -> Any:
-    number = types.float64 if dtype is np.float64 else types.float32
-    numbers = types.Array(number, 2, "C", readonly=True)
+def compiled_scan(dtype: type) -> Callable[..., None]:
+    """`_scan_kernel` for float32 or float64, compiled on first use."""
+    element = types.float64 if dtype is np.float64 else types.float32
+    floats = types.Array(element, 2, "C", readonly=True)
     flags = types.Array(types.boolean, 2, "C", readonly=True)
-    options = (types.boolean, types.float64, types.float64, types.float64[::1])
-    signature = types.none(numbers, numbers, numbers, flags, flags, *options, number[:, ::1])
-    return compile_cached(_loop, signature)
+    options = types.boolean, types.float64, types.float64
+    outputs = types.float64[::1], element[:, ::1]
+    signature = types.none(floats, floats, floats, flags, flags, *options, *outputs)
+    return compile_cached(_scan_kernel, signature)
 
 
-def _loop(
-    rewards: Array,
-    values: Array,
-    next_values: Array,
-    terminated: Array,
-    truncated: Array,
+def _scan_kernel(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
     as_return: bool,
     gamma: float,
     gae_lambda: float,
-    later: Array,
-    result: Array,
+    carry: np.ndarray,  # [N]: the next step's results, in float64
+    result: np.ndarray,
 ) -> None:
     steps, envs = rewards.shape
-    decay = gamma * gae_lambda
-    for done in range(steps):
-        # Counting down in plain sight makes LLVM give up on vectorising the loop over envs.
-        step, last = (-1 - done) % steps, done == 0
+    gamma_lambda = gamma * gae_lambda
+    for steps_done in range(steps):
+        # A range that counts down makes LLVM give up on vectorising the loop over envs.
+        step = (-1 - steps_done) % steps
+        is_last = steps_done == 0
         for env in range(envs):
-            stops, cut = terminated[step, env], truncated[step, env] | last
+            is_terminal = terminated[step, env]
+            is_cut = truncated[step, env] | is_last
+            skips_next_value = as_return > is_cut  # "and not", without a branch
             value = formulas.where(as_return, 0.0, values[step, env])
-            next_value = formulas.where(as_return > cut, 0.0, next_values[step, env])
-            error = _td_error(rewards[step, env], value, next_value, stops, gamma)
-            later[env] = _gae_step(error, later[env], cut | stops, decay)
-            result[step, env] = later[env]
+            next_value = formulas.where(skips_next_value, 0.0, next_values[step, env])
+            td_error = _td_error(rewards[step, env], value, next_value, is_terminal, gamma)
+            carry[env] = _gae_step(td_error, carry[env], is_cut | is_terminal, gamma_lambda)
+            result[step, env] = carry[env]

@@ -1,10 +1,12 @@
 """Which rows each gradient step uses."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from vecpg.engines.interface import MinibatchPlan
 from vecpg.kernels.jit import Ints, RowIndices, kernel
@@ -14,57 +16,58 @@ _MAX_ROWS = 1 << 20  # in a plan of several epochs, so that memory does not grow
 
 
 class MinibatchPlanner:
+    """Shuffles rows into minibatches. Its random state is one integer."""
+
     def __init__(self, seed: int, process_group: ProcessGroup = SINGLE_PROCESS) -> None:
-        self._state, self._process_group = (
-            np.random.default_rng([seed, 2]).integers(2**62, size=1),
-            process_group,
-        )
-        self.restore(self.state())
+        self._process_group = process_group
+        self._state = np.zeros(1, np.int64)
+        self.restore(int(np.random.default_rng([seed, 2]).integers(2**62)))
 
     def state(self) -> int:
         return int(self._state[0])
 
     def restore(self, state: int) -> None:
-        """From rank 0's state. The other ranks' follow from it."""
+        """Take rank 0's state, from which each other rank derives a different one."""
         self._state[0] = state ^ self._process_group.rank
 
     def plans(
-        self, rows: Any, epochs: int, minibatches: int, rate: float
+        self, rows: Any, epochs: int, minibatches: int, learning_rate: float
     ) -> Iterator[MinibatchPlan]:
         """Use every row once per epoch, in minibatches whose sizes differ by at most one.
 
-        Ranks must take the same number of steps, so theirs may be empty.
+        `rows` is an array or a tensor of indices, and the plans hold the same kind. Ranks must take
+        the same number of steps, so their minibatches may be empty.
         """
         size = len(rows)
         if self._process_group.size == 1:
             minibatches = min(minibatches, size)
         if epochs == minibatches == 1:
-            yield MinibatchPlan(rows, _bounds(size, 1, 1), rate)
+            yield MinibatchPlan(rows, _bounds(size, 1, 1), learning_rate)
             return
-        at_once = max(_MAX_ROWS // max(size, 1), 1)
-        for done in range(0, epochs, at_once):
-            count = min(at_once, epochs - done)
-            yield MinibatchPlan(
-                self._shuffled(rows, count), _bounds(size, count, minibatches), rate
-            )
+        shuffled = self._shuffled_array if isinstance(rows, np.ndarray) else self._shuffled_tensor
+        epochs_per_plan = max(_MAX_ROWS // max(size, 1), 1)
+        for epochs_done in range(0, epochs, epochs_per_plan):
+            count = min(epochs_per_plan, epochs - epochs_done)
+            order: Any = shuffled(rows, count)
+            yield MinibatchPlan(order, _bounds(size, count, minibatches), learning_rate)
 
-    def _shuffled(self, rows: Any, times: int) -> Any:
-        if isinstance(rows, np.ndarray):
-            order = np.empty(times * len(rows), np.int32)
-            if len(rows):
-                _shuffle(rows, order, self._state)
-            return order
-        import torch
+    def _shuffled_array(self, rows: RowIndices, epochs: int) -> RowIndices:
+        order = np.empty(epochs * len(rows), np.int32)
+        if len(rows):
+            _shuffle(rows, order, self._state)
+        return order
 
+    def _shuffled_tensor(self, rows: Tensor, epochs: int) -> Tensor:
         self._state[:] = np.random.default_rng(self._state.view(np.uint64)).integers(2**62)
-        own = {"device": rows.device}
-        if rows.device.type != "meta":
-            own["generator"] = torch.Generator(rows.device).manual_seed(self.state())
-        return torch.cat([rows[torch.randperm(len(rows), **own)] for _ in range(times)])
+        device = rows.device
+        generator = None if rows.is_meta else torch.Generator(device).manual_seed(self.state())
+        permutation = partial(torch.randperm, len(rows), generator=generator, device=device)
+        return torch.cat([rows[permutation()] for _ in range(epochs)])
 
 
 @lru_cache(maxsize=8)
 def _bounds(size: int, epochs: int, minibatches: int) -> Ints:
+    """Where each minibatch starts among the epochs' rows, and where the last one ends."""
     return np.arange(epochs * minibatches + 1, dtype=np.int64) * size // minibatches
 
 

@@ -1,186 +1,267 @@
-"""Running means and variances, for observations, value targets and advantages."""
+"""Running means and variances, for observations, value targets and advantages.
+
+Moments are [3, features] with the rows count, mean and variance, or in a kernel one such column.
+"""
 
 import math
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Any, Generic
 
 import numpy as np
+import torch
+from numba.extending import register_jitable
+from torch import Tensor
 
-from vecpg import formulas
 from vecpg.algorithms import outliers
-from vecpg.kernels.jit import Doubles2D, Flags, Floats2D, RowIndices, inlined, kernel, unchecked
+from vecpg.arrays import ArrayT, NumericT
+from vecpg.formulas import OBSERVATION_LIMIT, clip, where
+from vecpg.kernels.jit import Doubles2D, Flags, Floats2D, RowIndices, kernel, unchecked
 from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup
 
 FOREVER = 1e30  # a memory that forgets nothing; unlike infinity, 0 times it is 0
 
-_merged, _inverse_std = inlined(formulas.merged_moments), inlined(formulas.inverse_std)
-_observation_scale = inlined(formulas.observation_scale)
-_may_have_outliers = inlined(outliers.may_have_outliers)
+
+def merged_moments(old: ArrayT, new: ArrayT, memory: float) -> tuple[ArrayT, ArrayT, ArrayT]:
+    """The moments of two sets of samples. `old` counts as at most `memory` times `new`."""
+    old_count, old_mean, old_variance = old[0], old[1], old[2]
+    new_count, new_mean, new_variance = new[0], new[1], new[2]
+    max_old_count = memory * new_count
+    count = where(old_count > max_old_count, max_old_count, old_count) + new_count
+    weight = new_count / where(count > 0, count, count + 1)
+    delta = new_mean - old_mean
+    variance = (1 - weight) * (old_variance + weight * delta**2) + weight * new_variance
+    return count, old_mean + weight * delta, variance
 
 
-class RunningMoments:
-    """Updates a `Normaliser`'s arrays in place. Earlier samples count as at most `memory` times
-    the new ones.
+def inverse_std(mean: NumericT | float, variance: NumericT) -> NumericT:
+    """1 / std, with a floor on std where float32's rounding begins."""
+    return (variance + 1e-16 + 1e-12 * mean**2) ** -0.5
 
-    With `chosen`, these are the features of observations. Their outliers are clipped before they
-    count, so that one cannot flatten a feature for good. Any other numbers count exactly.
+
+def _may_have_outliers(old: ArrayT, batch: ArrayT) -> ArrayT:
+    """Whether a batch raises the variance by 10%. If it does not, nothing in it can do harm."""
+    _, _, variance = merged_moments(old, batch, FOREVER)
+    return variance > 1.1 * old[2]
+
+
+def _updated(
+    old: ArrayT, old_scale: ArrayT, batch: ArrayT, memory: float, are_observations: bool
+) -> tuple[ArrayT, ArrayT, ArrayT, ArrayT]:
+    """The count, mean, variance and scale after a batch."""
+    count, mean, variance = merged_moments(old, batch, memory)
+    scale = inverse_std(mean, variance)
+    if are_observations:
+        # A feature that has not varied keeps its units, or its first small move would look huge.
+        # Once it has kept them, it must vary by more than a few millionths to count.
+        kept_units = (old[0] > 0) & (old_scale <= 1)
+        noise = 1e-20 + 1e-14 * mean**2 + where(kept_units, 1e-11, 0.0)
+        scale = where((variance <= noise) & (scale > 1), 1.0, scale)
+    return count, mean, variance, scale
+
+
+# Unlike `inlined`, this leaves them plain functions, which Python and kernels both call.
+for _formula in merged_moments, inverse_std, _may_have_outliers, _updated:
+    register_jitable(forceinline=True, error_model="numpy")(_formula)
+
+
+class RunningMoments(ABC, Generic[ArrayT]):
+    """Updates a `Normaliser`'s `moments` and `mean_scale_limit` in place.
+
+    Earlier samples count as at most `memory` times the new ones. For observations, `features` flags
+    those to normalise. Their outliers are clipped before they count, so that one cannot flatten a
+    feature for good. All other data counts exactly.
     """
 
     def __init__(
         self,
-        moments: Any,
-        numbers: Any,
+        moments: ArrayT,
+        mean_scale_limit: ArrayT,
         memory: float,
-        chosen: Flags | None = None,
+        features: Flags | None = None,
         process_group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        self.moments, self.mean_scale_limit = moments, numbers
-        self._memory, self._process_group, self._are_observations = (
-            memory,
-            process_group,
-            chosen is not None,
-        )
-        self._limit = formulas.OBSERVATION_LIMIT if self._are_observations else math.inf
-        self._chosen = np.ones(moments.shape[1], bool) if chosen is None else chosen
-        places = np.flatnonzero(self._chosen)
-        self._first, self._stop = (int(places[0]), int(places[-1]) + 1) if len(places) else (0, 0)
-        self._batch = np.zeros((3, self._stop - self._first))
-        self._suspects = np.zeros(self._stop - self._first, bool)
-        self._unbounded = np.repeat([[-np.inf], [np.inf]], len(self._suspects), 1)
+        self._moments: ArrayT = moments
+        self._mean_scale_limit: ArrayT = mean_scale_limit
+        self.count, self.mean, self.variance = moments  # views of its rows
+        self.offset, self.scale, _ = mean_scale_limit  # the mean and 1 / std, in float32
+        self._memory, self._process_group = memory, process_group
+        self._are_observations = features is not None
+        self._limit = OBSERVATION_LIMIT if self._are_observations else math.inf
+        self._is_normalised = np.ones(moments.shape[1], bool) if features is None else features
+        columns = np.flatnonzero(self._is_normalised).tolist()
+        self._start, self._stop = (columns[0], columns[-1] + 1) if columns else (0, 0)
+        self._allocate()
 
-    def merge(self, data: Floats2D, rows: RowIndices) -> None:
-        """Take in these rows of `data`, and those of every other rank."""
-        _measure(data, rows, self._first, self._unbounded, self._batch)
-        if self._are_observations and _find_suspects(
-            self._batch, self.moments, self._first, self._chosen, self._suspects
-        ):
-            _measure(data, rows, self._first, self._plausible_bounds(data, rows), self._batch)
-        if self._process_group.size > 1:
-            self._batch[...] = self._pooled(
-                self._batch, np.zeros((self._process_group.size, *self._batch.shape))
-            )
-        own = self._first, self._chosen, self._memory, self._limit, self._are_observations
-        _absorb(self._batch, self.moments, self.mean_scale_limit, *own)
+    @abstractmethod
+    def merge(self, data: ArrayT, rows: ArrayT) -> None:
+        """Take in some rows of [rows, features] `data`, and those of every other rank."""
 
-    def _plausible_bounds(self, data: Floats2D, rows: RowIndices) -> Doubles2D:
-        columns, bounds = self._first + np.flatnonzero(self._suspects), self._unbounded.copy()
-        rows = rows[:: outliers.sampling_stride(len(rows), len(self._suspects))]
-        ordered = np.sort(data[rows, columns[:, None]]).T.astype(np.float64)
-        old = self.moments[:, columns]
-        bounds[:, self._suspects] = outliers.plausible_range(ordered, np.array([len(rows)]), old)
-        return bounds
+    def standardise(self, values: ArrayT) -> None:
+        """Standardise the values of a single feature, in place."""
+        values -= self.offset[0]
+        values *= self.scale[0]
 
-    def _pooled(self, batch: Any, table: Any) -> Any:
-        """The moments of all ranks' batches, merged in one order so that all get the same bits."""
+    def unstandardise(self, values: ArrayT) -> ArrayT:
+        """Undo `standardise`, in place."""
+        values /= self.scale[0]
+        values += self.offset[0]
+        return values
+
+    @abstractmethod
+    def _allocate(self) -> None:
+        """Make what `merge` needs for the columns `_start` to `_stop`."""
+
+    def _pooled(self, batch: ArrayT, table: ArrayT) -> Any:
+        """The moments of all ranks' batches, merged in one order so that all get the same bits.
+
+        `table` is zeros, with room for each rank's batch.
+        """
         table[self._process_group.rank] = batch
         self._process_group.all_reduce(table)
-        pooled = table[0]
-        for other in table[1:]:
-            pooled = formulas.merged_moments(pooled, other, FOREVER)
+        pooled, *others = table
+        for other in others:
+            pooled = merged_moments(pooled, other, FOREVER)
         return pooled
 
 
-class TensorMoments(RunningMoments):
-    """The same on a device, where rows are chosen by flags and nothing is read."""
+class ArrayMoments(RunningMoments[np.ndarray]):
+    """On the host, where rows are selected by their indices."""
 
-    _flags: Any = None
+    def _allocate(self) -> None:
+        size = self._stop - self._start
+        self._batch = np.zeros((3, size))
+        self._is_suspect = np.zeros(size, bool)
+        self._no_bounds = np.repeat([[-np.inf], [np.inf]], size, 1)
 
-    def merge(self, data: Any, rows: Any) -> None:
-        import torch
+    def merge(self, data: Floats2D, rows: RowIndices) -> None:
+        batch, start = self._batch, self._start
+        _measure(data, rows, start, self._no_bounds, batch)
+        if self._are_observations and _find_suspects(
+            batch, self._moments, start, self._is_normalised, self._is_suspect
+        ):
+            _measure(data, rows, start, self._plausible_bounds(data, rows), batch)
+        if self._process_group.size > 1:
+            batch[...] = self._pooled(batch, np.zeros((self._process_group.size, *batch.shape)))
+        _absorb(
+            batch,
+            self._moments,
+            self._mean_scale_limit,
+            start,
+            self._is_normalised,
+            self._memory,
+            self._limit,
+            self._are_observations,
+        )
 
-        own = slice(self._first, self._stop)
-        if self._flags is None:
-            self._flags = torch.from_numpy(self._chosen[own]).to(data.device)
-        data, old = data[: len(rows), own], self.moments[:, own]
+    def _plausible_bounds(self, data: Floats2D, rows: RowIndices) -> Doubles2D:
+        columns = self._start + np.flatnonzero(self._is_suspect)
+        rows = rows[:: outliers.sampling_stride(len(rows), len(self._is_suspect))]
+        ordered = np.sort(data[rows, columns[:, None]]).T.astype(np.float64)
+        bounds = self._no_bounds.copy()
+        bounds[:, self._is_suspect] = outliers.plausible_range(
+            ordered, np.array([len(rows)]), self._moments[:, columns]
+        )
+        return bounds
+
+
+class TensorMoments(RunningMoments[Tensor]):
+    """On a device, where rows are selected by flags and nothing is read."""
+
+    def _allocate(self) -> None:
+        self._columns = slice(self._start, self._stop)
+        self._flags = torch.from_numpy(self._is_normalised[self._columns]).to(self._moments.device)
+
+    def merge(self, data: Tensor, rows: Tensor) -> None:
+        data = data[: len(rows), self._columns]
+        old, old_scale = self._moments[:, self._columns], self.scale[self._columns]
         batch = _tensor_moments(data, rows)
         if self._are_observations and self._stop:
-            is_suspect = outliers.may_have_outliers(
-                old[2], formulas.merged_moments(old, batch, FOREVER)[2]
-            )
-            clipped = data.clamp(*(end.float() for end in _tensor_bounds(data, rows, old)))
-            batch = _tensor_moments(clipped, rows).where(is_suspect, batch)
+            clipped = data.clamp(*_tensor_bounds(data, rows, old))
+            batch = _tensor_moments(clipped, rows).where(_may_have_outliers(old, batch), batch)
         if self._process_group.size > 1:
             batch = self._pooled(batch, batch.new_zeros(self._process_group.size, *batch.shape))
-        moments = torch.stack(formulas.merged_moments(old, batch, self._memory))
-        scale = formulas.inverse_std(moments[1], moments[2])
-        if self._are_observations:
-            old_scale = self.mean_scale_limit[1, own].where(old[0] > 0, math.inf)
-            scale = formulas.observation_scale(scale, moments[1], moments[2], old_scale)
-        numbers = torch.stack([moments[1], scale, torch.full_like(scale, self._limit)])
+        count, mean, variance, scale = _updated(
+            old, old_scale, batch, self._memory, self._are_observations
+        )
+        limit = torch.full_like(scale, self._limit)
         changes = self._flags & (batch[0] > 0)
-        for held, new in ((self.moments, moments), (self.mean_scale_limit, numbers)):
-            held[:, own] = new.to(held.dtype).where(changes, held[:, own])
+        for stored, new in (
+            (old, torch.stack([count, mean, variance])),
+            (self._mean_scale_limit[:, self._columns], torch.stack([mean, scale, limit]).float()),
+        ):
+            stored.copy_(new.where(changes, stored))
 
 
-def _tensor_moments(data: Any, rows: Any) -> Any:
-    import torch
-
+def _tensor_moments(data: Tensor, rows: Tensor) -> Tensor:
     valid, count = rows[:, None], rows.sum()
-    share = 1 / count.clamp(min=1).double()
+    weight = 1 / count.clamp(min=1).double()
     # Sums of distances from a point among the data lose no precision far from zero.
-    origin = (data.where(valid, 0).sum(0, dtype=torch.float64) * share).float()
+    origin = (data.where(valid, 0).sum(0, dtype=torch.float64) * weight).float()
     distances = (data - origin).where(valid, 0).double()
-    offset = distances.sum(0) * share
-    variance = (distances.square().sum(0) * share - offset**2).clamp(min=0)
+    offset = distances.sum(0) * weight
+    variance = (distances.square().sum(0) * weight - offset**2).clamp(min=0)
     return torch.stack([count.expand_as(offset), origin + offset, variance])
 
 
-def _tensor_bounds(data: Any, rows: Any, old: Any) -> tuple[Any, Any]:
+def _tensor_bounds(data: Tensor, rows: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
     stride = outliers.sampling_stride(*data.shape)
+    # Filler rows become infinite, which sorts them behind the sample.
     ordered = data[::stride].where(rows[::stride, None], math.inf).sort(0).values.double()
     count = rows[::stride].sum()[None]
     low, high = outliers.plausible_range(ordered, count, old)
-    return low.where(count > 0, -math.inf), high.where(count > 0, math.inf)
+    return low.where(count > 0, -math.inf).float(), high.where(count > 0, math.inf).float()
 
 
 @unchecked
 @kernel
 def _find_suspects(
-    batch: Doubles2D, moments: Doubles2D, first: int, chosen: Flags, suspects: Flags
+    batch: Doubles2D, moments: Doubles2D, start: int, is_normalised: Flags, is_suspect: Flags
 ) -> bool:
     """Flag the features that may have outliers, and return whether there are any."""
     found = False
-    for i in range(len(suspects)):
-        variance = _merged(moments[:, first + i], batch[:, i], FOREVER)[2]
-        suspects[i] = chosen[first + i] and _may_have_outliers(moments[2, first + i], variance)
-        found |= suspects[i]
+    for i in range(len(is_suspect)):
+        column = start + i
+        is_suspect[i] = is_normalised[column] & _may_have_outliers(moments[:, column], batch[:, i])
+        found |= is_suspect[i]
     return found
 
 
 @unchecked
 @kernel
 def _measure(
-    data: Floats2D, rows: RowIndices, first: int, bounds: Doubles2D, batch: Doubles2D
+    data: Floats2D, rows: RowIndices, start: int, bounds: Doubles2D, batch: Doubles2D
 ) -> None:
-    """The count, mean and variance of these rows, each number clipped to its feature's bounds."""
-    size, low, high = batch.shape[1], bounds[0], bounds[1]
+    """Write the moments of these rows into `batch`, with each feature clipped to its bounds."""
+    size, lows, highs = batch.shape[1], bounds[0], bounds[1]
     # Sums of distances from one of the rows lose no precision on features far from zero.
-    starts, distances, squares = batch[0], batch[1], batch[2]
+    origins, distances, squares = batch[0], batch[1], batch[2]  # as scratch space
     for i in range(size):
-        starts[i] = (
-            formulas.clip(np.float64(data[rows[0], first + i]), low[i], high[i]) if len(rows) else 0
-        )
+        first_value = np.float64(data[rows[0], start + i]) if len(rows) else 0.0
+        origins[i] = clip(first_value, lows[i], highs[i])
         distances[i] = squares[i] = 0
     if size < 8:  # too few to vectorise, so keep each feature's sums in registers
         for i in range(size):
             distance_sum = square_sum = 0.0
-            start, least, most = starts[i], low[i], high[i]
-            is_bounded = most < np.inf
+            origin, low, high = origins[i], lows[i], highs[i]
+            is_bounded = high < np.inf
             for row in rows:
-                value = np.float64(data[row, first + i])
-                distance = (formulas.clip(value, least, most) if is_bounded else value) - start
-                distance_sum, square_sum = distance_sum + distance, square_sum + distance**2
+                value = np.float64(data[row, start + i])
+                distance = (clip(value, low, high) if is_bounded else value) - origin
+                distance_sum += distance
+                square_sum += distance**2
             distances[i], squares[i] = distance_sum, square_sum
     else:
         for row in rows:
-            features = data[row, first:]
+            features = data[row, start:]
             for i in range(size):
-                distance = formulas.clip(np.float64(features[i]), low[i], high[i]) - starts[i]
+                distance = clip(np.float64(features[i]), lows[i], highs[i]) - origins[i]
                 distances[i] += distance
                 squares[i] += distance**2
     count = max(len(rows), 1)
     for i in range(size):
         offset = distances[i] / count
-        mean, variance = starts[i] + offset, max(squares[i] / count - offset**2, 0.0)
+        mean = origins[i] + offset
+        variance = max(squares[i] / count - offset**2, 0.0)
         batch[0, i], batch[1, i], batch[2, i] = len(rows), mean, variance
 
 
@@ -189,19 +270,19 @@ def _measure(
 def _absorb(
     batch: Doubles2D,
     moments: Doubles2D,
-    numbers: Floats2D,
-    first: int,
-    chosen: Flags,
+    mean_scale_limit: Floats2D,
+    start: int,
+    is_normalised: Flags,
     memory: float,
     limit: float,
     are_observations: bool,
 ) -> None:
-    for i in range(first, first + batch.shape[1]):
-        if chosen[i]:
-            old_scale = numbers[1, i] if moments[0, i] else math.inf
-            count, mean, variance = _merged(moments[:, i], batch[:, i - first], memory)
+    """Merge the moments of a batch into the running ones."""
+    offsets, scales, limits = mean_scale_limit[0], mean_scale_limit[1], mean_scale_limit[2]
+    for i in range(start, start + batch.shape[1]):
+        if is_normalised[i]:
+            count, mean, variance, scale = _updated(
+                moments[:, i], scales[i], batch[:, i - start], memory, are_observations
+            )
             moments[0, i], moments[1, i], moments[2, i] = count, mean, variance
-            scale = _inverse_std(mean, variance)
-            if are_observations:
-                scale = _observation_scale(scale, mean, variance, old_scale)
-            numbers[0, i], numbers[1, i], numbers[2, i] = mean, scale, limit
+            offsets[i], scales[i], limits[i] = mean, scale, limit

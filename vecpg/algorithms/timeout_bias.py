@@ -1,92 +1,145 @@
-"""What a run's own timeouts are worth: how far the inexact treatments would move its targets."""
+"""How far the inexact treatments of timeouts would move a run's value targets."""
 
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from vecpg.kernels.jit import Doubles, Flags2D, Floats, Floats2D, Ints, kernel
+from vecpg.arrays import ArrayT, NumericT
+from vecpg.kernels.jit import Doubles, Flags2D, Floats, Floats2D, Ints, inlined, kernel
 from vecpg.rollout.buffer import RolloutBuffer
 from vecpg.system.files import are_numbers, require
 
+ScalarT = TypeVar("ScalarT", bound=float | Tensor, covariant=True)  # a tensor until it is read
+
+
+class ShiftSquares(NamedTuple, Generic[ScalarT]):
+    """Sums over a rollout of the squared changes of its targets from those of `bootstrap`."""
+
+    terminal: ScalarT
+    last_value: ScalarT
+    unmeasured: float = 0.0  # the number of ranks that had no final observations to measure with
+
+
+_NO_SHIFTS, UNMEASURED = ShiftSquares(0.0, 0.0), ShiftSquares(0.0, 0.0, unmeasured=1.0)
+
 
 class TargetShifts(NamedTuple):
-    """Root mean square changes of the targets from those of `bootstrap`, over all samples, in
-    standard deviations of the advantages."""
+    """Root mean square changes of the targets, in standard deviations of the advantages."""
 
     terminal: float
     last_value: float
 
 
 class TimeoutBias:
+    """Adds up a run's `ShiftSquares`. It reports None once a rollout could not be measured."""
+
     def __init__(self) -> None:
         # Sums of squares: the two shifts, and the advantages about their mean.
         self._squares, self._reported = np.zeros(3), np.zeros(3)
-        self._is_blind = False
+        self._is_unmeasured = False
 
-    def add(self, shifts: tuple[float, float] | None, spread: float) -> None:
-        """`shifts` is None where there were no final observations to measure them by."""
-        self._is_blind |= shifts is None
-        self._squares += (*(shifts or (0, 0)), spread)
-
-    def state(self) -> list[Any]:
-        return [self._is_blind, self._squares.tolist(), self._reported.tolist()]
-
-    def restore(self, state: list[Any]) -> None:
-        is_blind, squares, reported = state
-        require(are_numbers(*squares, *reported, least=0), "the timeout report")
-        require(all(map(operator.ge, squares, reported)), "the timeout report")
-        self._is_blind, self._squares[:], self._reported[:] = bool(is_blind), squares, reported
+    def add(self, shifts: ShiftSquares[float], advantage_squares: float) -> None:
+        self._is_unmeasured |= shifts.unmeasured > 0
+        self._squares += shifts.terminal, shifts.last_value, advantage_squares
 
     def overall(self) -> TargetShifts | None:
+        """The shifts over all samples so far."""
         return self._shifts(self._squares)
 
     def take_recent(self) -> TargetShifts | None:
-        """Since the last call."""
-        recent, self._reported = self._squares - self._reported, self._squares.copy()
+        """The shifts over the samples since the last call."""
+        recent = self._squares - self._reported
+        self._reported = self._squares.copy()
         return self._shifts(recent)
 
+    def state(self) -> list[object]:
+        return [self._is_unmeasured, self._squares.tolist(), self._reported.tolist()]
+
+    def restore(self, state: list[Any]) -> None:
+        is_unmeasured, squares, reported = state
+        require(are_numbers(*squares, *reported, least=0), "the timeout report")
+        require(all(map(operator.ge, squares, reported)), "the timeout report")
+        self._is_unmeasured = bool(is_unmeasured)
+        self._squares[:], self._reported[:] = squares, reported
+
     def _shifts(self, squares: Doubles) -> TargetShifts | None:
-        terminal, last_value, spread = squares.tolist()
-        if self._is_blind or spread <= 0:
+        terminal, last_value, advantages = squares.tolist()
+        if self._is_unmeasured or advantages <= 0:
             return None
-        return TargetShifts(math.sqrt(terminal / spread), math.sqrt(last_value / spread))
+        return TargetShifts(math.sqrt(terminal / advantages), math.sqrt(last_value / advantages))
 
 
-def shift_squares(
-    buffer: RolloutBuffer, values: Floats2D, finals: Floats, gamma: float, gae_lambda: float
-) -> list[float]:
-    """The sums over a rollout of both shifts' squares. `finals` are the final values."""
-    if not len(finals):
-        return [0.0, 0.0]
-    flags, squares = (buffer.terminated, buffer.truncated, buffer.valid), np.zeros(2)
-    _add_shifts(buffer.finals.rows, finals, values, *flags, gamma, gamma * gae_lambda, squares)
-    return list(squares)
+def squared_shifts(
+    value: NumericT, final_value: NumericT, steps: NumericT, gamma: float, gae_lambda: float
+) -> tuple[NumericT, NumericT]:
+    """What one timeout adds to `ShiftSquares`, if its episode has `steps` rows in the rollout.
+
+    `terminal` puts 0 in the place of `final_value`, and `last-value` puts the last row's `value`.
+    That moves the target k steps earlier by gamma * difference * (gamma * gae_lambda) ** k.
+    """
+    decay = (gamma * gae_lambda) ** 2
+    reach = steps if decay == 1 else (1 - decay**steps) / (1 - decay)  # the sum of decay ** k
+    return reach * (gamma * final_value) ** 2, reach * (gamma * (value - final_value)) ** 2
+
+
+_squared_shifts = inlined(squared_shifts)
+
+
+def timeout_shifts(
+    buffer: RolloutBuffer, values: ArrayT, final_values: ArrayT, gamma: float, gae_lambda: float
+) -> ShiftSquares[float | Tensor]:
+    """`squared_shifts` summed over a rollout, whose `values` are [T, N].
+
+    An array of `final_values` has an entry for each timeout. A tensor is [T, N], a static shape.
+    """
+    if not isinstance(values, np.ndarray):
+        return _shifts_of_tensors(buffer, values, final_values, gamma, gae_lambda)
+    if not len(final_values):
+        return _NO_SHIFTS
+    sums = np.zeros(2)
+    flags = buffer.terminated, buffer.truncated, buffer.valid
+    _add_shifts(buffer.finals.rows, values, final_values, *flags, gamma, gae_lambda, sums)
+    return ShiftSquares(*sums.tolist())
+
+
+def _shifts_of_tensors(
+    buffer: RolloutBuffer, values: Tensor, final_values: Tensor, gamma: float, gae_lambda: float
+) -> ShiftSquares[Tensor]:
+    step = torch.arange(buffer.num_steps, device=values.device)[:, None]
+    starts_episode = (buffer.terminated | buffer.truncated | ~buffer.valid).roll(1, 0)
+    steps = step + 1 - step.where(starts_episode, 0).cummax(0).values
+    terminal, last_value = squared_shifts(
+        values.double(), final_values.double(), steps.double(), gamma, gae_lambda
+    )
+    timed_out = buffer.truncated & ~buffer.terminated
+    return ShiftSquares(terminal.where(timed_out, 0).sum(), last_value.where(timed_out, 0).sum())
 
 
 @kernel
 def _add_shifts(
     rows: Ints,
-    finals: Floats,
     values: Floats2D,
+    final_values: Floats,
     terminated: Flags2D,
     truncated: Flags2D,
     valid: Flags2D,
     gamma: float,
-    decay: float,
-    squares: Doubles,
+    gae_lambda: float,
+    sums: Doubles,
 ) -> None:
-    # A change of the last target reaches the target k steps earlier times decay**k.
     for i in range(len(rows)):
         last, env = divmod(rows[i], valid.shape[1])
-        reach = weight = 1.0
+        steps = 1
         for step in range(last - 1, -1, -1):
             if terminated[step, env] or truncated[step, env] or not valid[step, env]:
                 break
-            weight *= decay * decay
-            reach += weight
-            if weight < 1e-9:
-                break
-        squares[0] += reach * (gamma * finals[i]) ** 2
-        squares[1] += reach * (gamma * (values[last, env] - finals[i])) ** 2
+            steps += 1
+        terminal, last_value = _squared_shifts(
+            values[last, env], final_values[i], steps, gamma, gae_lambda
+        )
+        sums[0] += terminal
+        sums[1] += last_value

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vecpg.arrays import Array
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.observations import ObservationCodec, Origin
 from vecpg.kernels.jit import Doubles2D, Flags, Floats, Floats2D, Floats3D, Ints, RowIndices
 
+if TYPE_CHECKING:
+    from torch.nn import Parameter
+
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5
 
-# The entries of the sums over samples that training returns.
+# Indices into the totals that `Engine.train` returns, which are sums over samples.
 POLICY_LOSS, KL, CLIPPED, ENTROPY, VALUE_LOSS, EXTRA_LOSS = range(6)
 TOTALS = 6
 
@@ -31,7 +35,9 @@ class Batch(NamedTuple):
 
 
 class Objective(NamedTuple):
-    clip_coef: float
+    """The coefficients of the loss, and the limit on its gradient."""
+
+    clip_coef: float  # infinite for an algorithm that does not clip
     ent_coef: float
     max_grad_norm: float
 
@@ -39,7 +45,7 @@ class Objective(NamedTuple):
 class MinibatchPlan(NamedTuple):
     """The gradient steps of one network: step i uses `rows[bounds[i]:bounds[i + 1]]`.
 
-    With memory, each of those stands for a sequence of `span` rows that lie `stride` apart.
+    With memory, each of those starts a sequence of `span` rows that lie `stride` apart.
     """
 
     rows: RowIndices
@@ -52,9 +58,9 @@ class MinibatchPlan(NamedTuple):
 class AdamState(NamedTuple):
     """Adam's state for one parameter, in the same form under both engines."""
 
-    mean: NDArray[np.float32]
-    square: NDArray[np.float32]
-    steps: Any
+    mean: np.ndarray  # torch's exp_avg
+    square: np.ndarray  # exp_avg_sq
+    steps: np.ndarray | np.generic  # a scalar
 
 
 class RolloutSlice(NamedTuple):
@@ -76,7 +82,7 @@ class Actor(Protocol):
     origin: Origin  # the policy's own array
 
     def refresh(self) -> None:
-        """Catch up with the policy, whose weights another learner may have taken over."""
+        """Use the policy's current weights, which another learner may have moved in memory."""
 
     def bind(self, rollout: RolloutSlice) -> Callable[[int], bool]:
         """A function that acts at one step, and returns whether all it computed was finite.
@@ -85,12 +91,15 @@ class Actor(Protocol):
         """
 
     def arrays(self) -> list[NDArray[np.float32]]:
-        """The numbers that training changes."""
+        """The weights and observation statistics that training changes."""
 
-    def load(self, arrays: list[NDArray[np.float32]]) -> None: ...
+    def load(self, arrays: list[NDArray[np.float32]]) -> None:
+        """Copy in another actor's `arrays`."""
 
 
 class Engine(Protocol):
+    """Does the arithmetic of a policy's networks: forward pass, gradient and Adam step."""
+
     @property
     def actor(self) -> Actor: ...
 
@@ -98,26 +107,27 @@ class Engine(Protocol):
     def shares_weights(self) -> bool:
         """Whether the actor and the critic train any weights in common."""
 
-    def values(self, observations: Floats2D, rows: Any, result: Floats) -> None:
+    def values(self, observations: Floats2D, rows: RowIndices, result: Floats) -> None:
         """Write the critic's output for each of `rows` into the same row of `result`."""
 
     def train(
         self, batch: Batch, objective: Objective, actor: MinibatchPlan, critic: MinibatchPlan
-    ) -> Any:
+    ) -> Array:
         """Run both plans with Adam, and return the totals.
 
-        Each network's gradient is clipped by itself, so that neither waits for the other. The last
-        step's gradients stay in the parameters' `grad`. Ranks sum their gradients at each step.
-        A parameter that does not require a gradient stays as it is.
+        Each network's gradient is clipped separately, so that neither waits for the other. The
+        last step's gradients stay in the parameters' `grad`. Ranks sum their gradients at each
+        step. A parameter that does not require a gradient stays as it is.
         """
 
-    def moments(self) -> dict[Any, AdamState]:
+    def moments(self) -> dict["Parameter", AdamState]:
         """A copy of the optimiser's state, by parameter."""
 
-    def restore(self, moments: dict[Any, AdamState]) -> None: ...
+    def restore(self, moments: dict["Parameter", AdamState]) -> None:
+        """Set the optimiser's state. A parameter that is left out starts afresh."""
 
     def holding_weights(self) -> AbstractContextManager[None]:
-        """No one else touches the weights in this block, so they may keep the engine's layout."""
+        """A block in which only the engine touches the weights, so they can keep its layout."""
 
     def close(self) -> None:
         """Leave the policy on the CPU, in torch's usual layout. The engine can be used again."""

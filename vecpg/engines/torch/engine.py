@@ -4,7 +4,7 @@ Nothing in an update reads from the device, and for a plan of one size its shape
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from vecpg import formulas
+from vecpg.arrays import Array
 from vecpg.engines.interface import (
     EXTRA_LOSS,
     TOTALS,
@@ -30,15 +31,16 @@ from vecpg.engines.torch.cuda_graphs import GraphedFunction
 from vecpg.engines.torch.optimiser import ACTOR, CRITIC, SHARED, Optimiser
 from vecpg.engines.torch.placement import Placement, on_device
 from vecpg.errors import InputError
+from vecpg.kernels.jit import Floats, Floats2D, RowIndices
 from vecpg.policy.networks import torch_threads
 from vecpg.policy.policy import Policy
 from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup
 from vecpg.system.splitting import threads_for
 
-# Numbers of the input and the first layers that are held at once. A larger minibatch is summed in
-# chunks, which on a CPU also stay in cache.
-_CHUNK_NUMBERS = 1 << 21
-_BOTH = ACTOR, CRITIC, SHARED
+# How many activations of the input and hidden layers are held at once. A larger minibatch is summed
+# in chunks, which on a CPU also stay in cache.
+_CPU_CHUNK_ACTIVATIONS, _GPU_CHUNK_ACTIVATIONS = 1 << 21, 1 << 29
+_ALL_GROUPS = ACTOR, CRITIC, SHARED
 
 
 class Minibatch(NamedTuple):
@@ -59,6 +61,8 @@ ExtraLoss = Callable[[Policy, Minibatch], Tensor]
 
 
 class TorchEngine:
+    """An `Engine` that also takes a `Batch` of tensors. With `graphs` it replays CUDA graphs."""
+
     def __init__(
         self,
         policy: Policy,
@@ -76,60 +80,64 @@ class TorchEngine:
         self.actor = TorchActor(self.placement, cores, graphs)
         self._optimiser = Optimiser(policy.weight_groups(), self.device, graphs)
         self._parameters = list(policy.parameters())
-        self._trained = _identify(self._parameters)
+        self._signature = _signature_of(self._parameters)
         self._totals = torch.zeros(TOTALS, dtype=torch.float64, device=self.device)
-        self._batch: Any = None
-        self._has_checked_loss = False
-        self._recorded: dict[Any, GraphedFunction] = {}
-        self._recorded_for: Any = None
-        numbers = _CHUNK_NUMBERS * (1 if self.device.type == "cpu" else 256)
+        self._batch: Any = None  # a Batch, whose fields are tensors on the device
+        self._has_checked_extra_loss = False
+        self._recorded: dict[Hashable, GraphedFunction[None]] = {}
+        self._recorded_for: object = None  # all that the graphs take to be constant
+        is_on_cpu = self.device.type == "cpu"
+        activations = _CPU_CHUNK_ACTIVATIONS if is_on_cpu else _GPU_CHUNK_ACTIVATIONS
         width = policy.observation_codec.size + sum(policy.hidden_sizes)
-        self._chunk = max(numbers // width, 64)
-        if policy.trunk.memory and self.device.type == "cpu":
+        self._chunk_rows = max(activations // width, 64)
+        if policy.trunk.memory and is_on_cpu:
             import_module("vecpg.kernels.recurrence")  # compiled now, not in an update
 
     @property
     def shares_weights(self) -> bool:
-        self._follow_parameters()
+        self._sync_optimiser()
         return self._optimiser.has_shared_weights
 
     def holding_weights(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def values(self, observations: Any, rows: Any, result: Any) -> None:
-        """`rows` is None for all of them, which are then tensors on the device."""
-        if rows is not None:
-            self.placement.enter()
-        count = len(observations if rows is None else rows)
-        with torch.no_grad(), torch_threads(self._threads(count)):
-            for start in range(0, count, self._chunk):
-                chunk = slice(start, start + self._chunk)
-                chunk = chunk if rows is None else rows[chunk]
-                seen = on_device(observations[chunk], self.device)
-                inputs = self._policy.inputs(seen, self.placement.rows_of_numbers)
-                values = self._policy.evaluate_actions(inputs, None).values
-                result[chunk] = values if rows is None else values.numpy(force=True)
+    def values(self, observations: Floats2D, rows: RowIndices, result: Floats) -> None:
+        self.placement.enter()
+        with torch.no_grad(), torch_threads(self._threads(len(rows))):
+            for start in range(0, len(rows), self._chunk_rows):
+                chunk = rows[start : start + self._chunk_rows]
+                values = self._critic(on_device(observations[chunk], self.device))
+                result[chunk] = values.numpy(force=True)
+
+    def device_values(self, observations: Tensor) -> Tensor:
+        """The critic's output for every row of a tensor on the device."""
+        result = observations.new_empty(len(observations))
+        with torch.no_grad(), torch_threads(self._threads(len(observations))):
+            for start in range(0, len(observations), self._chunk_rows):
+                chunk = slice(start, start + self._chunk_rows)
+                result[chunk] = self._critic(observations[chunk])
+        return result
 
     def train(
         self, batch: Batch, objective: Objective, actor: MinibatchPlan, critic: MinibatchPlan
-    ) -> Any:
+    ) -> Array:
         is_on_host = isinstance(batch.observations, np.ndarray)
         if is_on_host:
             self.placement.enter()
-        self._follow_parameters()
-        self._hold(Batch._make(on_device(own, self.device) for own in batch), objective)
-        self._optimiser.attach((actor.learning_rate, critic.learning_rate))
+        self._sync_optimiser()
+        self._load_batch(batch, objective)
+        self._optimiser.attach(actor.learning_rate, critic.learning_rate)
         self._totals.zero_()
-        together = actor.rows is critic.rows and actor.bounds is critic.bounds
         with torch.enable_grad():
-            for plan, groups in (
-                [(actor, _BOTH)] if together else [(actor, (ACTOR,)), (critic, (CRITIC,))]
-            ):
-                self._follow(plan, groups, objective)
+            if actor.rows is critic.rows and actor.bounds is critic.bounds:
+                self._run_plan(actor, _ALL_GROUPS, objective)
+            else:
+                self._run_plan(actor, (ACTOR,), objective)
+                self._run_plan(critic, (CRITIC,), objective)
         return self._totals.numpy(force=True).copy() if is_on_host else self._totals.clone()
 
     def moments(self) -> dict[nn.Parameter, AdamState]:
-        self._follow_parameters()
+        self._sync_optimiser()
         return self._optimiser.moments()
 
     def restore(self, moments: dict[nn.Parameter, AdamState]) -> None:
@@ -141,68 +149,86 @@ class TorchEngine:
         self.placement.leave()
         self._batch = self._recorded_for = None
 
-    def _follow_parameters(self) -> None:
-        """Catch up with parameters that were frozen, thawed or replaced by copies."""
+    def _critic(self, observations: Tensor) -> Tensor:
+        inputs = self._policy.inputs(observations, self.placement.normaliser_rows)
+        return self._policy.evaluate_actions(inputs, None).values
+
+    def _sync_optimiser(self) -> None:
+        """Rebuild the optimiser if parameters were frozen, unfrozen or replaced by copies."""
         parameters = list(self._policy.parameters())
-        if (trained := _identify(parameters)) == self._trained:
+        if (signature := _signature_of(parameters)) == self._signature:
             return
-        moments, pairs = self._optimiser.moments(), zip(self._parameters, parameters, strict=False)
+        moments = self._optimiser.moments()
+        pairs = zip(self._parameters, parameters, strict=False)
         self._optimiser = Optimiser(self._policy.weight_groups(), self.device, self._graphs)
         self.restore(
             {new: moments[old] for old, new in pairs if old in moments and old.shape == new.shape}
         )
-        self._parameters, self._trained = parameters, trained
+        self._parameters, self._signature = parameters, signature
 
-    def _hold(self, batch: Any, objective: Objective) -> None:
-        """Graphs read fixed addresses, so later estimates are copied over the first."""
-        setting = self.placement.version, objective, batch.valid.data_ptr(), batch.valid.shape
-        if not self._graphs or setting != self._recorded_for:
-            own_estimates = {"advantages": batch.advantages * 1, "targets": batch.targets * 1}
-            self._batch = batch._replace(**own_estimates) if self._graphs else batch
-            self._recorded, self._recorded_for = {}, setting
+    def _load_batch(self, source: Batch, objective: Objective) -> None:
+        """Put a batch on the device. Graphs read fixed addresses, so they keep their first."""
+        batch: Any = Batch._make(on_device(array, self.device) for array in source)
+        if not self._graphs:
+            self._batch = batch
             return
-        for held, own in zip(self._batch, batch, strict=True):
-            if held.data_ptr() != own.data_ptr():
-                held.copy_(own)
+        constants = self.placement.version, objective, batch.valid.data_ptr(), batch.valid.shape
+        if constants == self._recorded_for:
+            for static, tensor in zip(self._batch, batch, strict=True):
+                if static.data_ptr() != tensor.data_ptr():
+                    static.copy_(tensor)
+        else:
+            self._batch = batch._replace(
+                advantages=batch.advantages.clone(), targets=batch.targets.clone()
+            )
+            self._recorded, self._recorded_for = {}, constants
 
-    def _follow(self, plan: MinibatchPlan, groups: tuple[int, ...], objective: Objective) -> None:
-        order = on_device(plan.rows, self.device)
-        differentiate = partial(self._differentiate, groups, objective, plan.span, plan.stride)
+    def _run_plan(self, plan: MinibatchPlan, groups: tuple[int, ...], objective: Objective) -> None:
+        rows = on_device(plan.rows, self.device)
+        backward = partial(self._backward, groups, objective, plan.span, plan.stride)
         step = partial(self._optimiser.step, groups, objective.max_grad_norm)
         for start, stop in pairwise(plan.bounds.tolist()):
+            # A forward and a backward pass cost about three forward passes.
             with torch_threads(self._threads(3 * (stop - start) * plan.span)):
-                self._call((groups, stop - start), differentiate, order[start:stop])
+                self._call((groups, stop - start), backward, rows[start:stop])
                 self._process_group.all_reduce(self._optimiser.gradient)
                 self._call(groups, step)
 
-    def _call(self, key: Any, function: Callable[..., None], *arguments: Tensor) -> None:
+    def _call(self, key: Hashable, function: Callable[..., None], *arguments: Tensor) -> None:
+        """Call `function`, or replay the graph that was recorded under `key`."""
         if self._graphs:
             function = self._recorded.setdefault(key, GraphedFunction(function, self.device))
         function(*arguments)
 
-    def _differentiate(
-        self, groups: tuple[int, ...], objective: Objective, span: int, stride: int, first: Tensor
+    def _backward(
+        self, groups: tuple[int, ...], objective: Objective, span: int, stride: int, starts: Tensor
     ) -> None:
-        """Sum the gradient over the rows `first`, or over the sequences that start there."""
-        self._optimiser.clear(groups)
-        count, size = self._optimiser.gradient[-1].zero_(), len(self._batch.valid)
-        for rows in first.split(max(self._chunk // span, 1)) if len(first) else ():
+        """Sum the gradient over the sequences of `span` rows that begin at `starts`."""
+        self._optimiser.zero_grad(groups)
+        num_samples = self._optimiser.gradient[-1].zero_()
+        if not len(starts):  # a rank may have no rows left
+            return
+        size = len(self._batch.valid)
+        for rows in starts.split(max(self._chunk_rows // span, 1)):
             if span == 1:
                 valid = self._batch.valid[rows]
             else:
                 rows = (rows + stride * torch.arange(span, device=self.device)[:, None]).flatten()
-                inside, rows = rows < size, rows.clamp(max=size - 1)
-                valid = self._batch.valid[rows] & inside
-            if (loss := self._loss(rows, valid, groups, objective, span)).requires_grad:
+                is_in_rollout = rows < size
+                rows = rows.clamp(max=size - 1)
+                valid = self._batch.valid[rows] & is_in_rollout
+            loss = self._loss(rows, valid, groups, objective, span)
+            if loss.requires_grad:  # unless all its weights are frozen
                 loss.backward()
-            count += valid.sum()
+            num_samples += valid.sum()
 
     def _loss(
         self, rows: Tensor, valid: Tensor, groups: tuple[int, ...], objective: Objective, span: int
     ) -> Tensor:
+        """The loss of the networks in `groups`, summed over the valid rows. Adds to the totals."""
         batch, policy, clip_coef = self._batch, self._policy, objective.clip_coef
-        seen = batch.observations.index_select(0, rows)
-        inputs = policy.inputs(seen, self.placement.rows_of_numbers)
+        observations = batch.observations.index_select(0, rows)
+        inputs = policy.inputs(observations, self.placement.normaliser_rows)
         actions = batch.actions[rows] if ACTOR in groups else None
         log_probs, entropies, values, features = policy.evaluate_actions(
             inputs, actions, span, CRITIC in groups
@@ -210,15 +236,19 @@ class TorchEngine:
         loss: Any = 0.0
         if actions is not None:
             with torch.no_grad():
-                advantages, log_ratio = batch.advantages[rows], log_probs - batch.log_probs[rows]
+                advantages = batch.advantages[rows]
+                log_ratio = log_probs - batch.log_probs[rows]
                 ratio = log_ratio.exp()
                 weights = formulas.sample_weight(advantages, ratio, clip_coef)
-                figures = formulas.sample_diagnostics(
+                policy_loss, kl, is_clipped = formulas.sample_diagnostics(
                     advantages, log_probs, log_ratio, ratio, clip_coef
                 )
-                table = torch.where(valid, torch.stack([*figures, entropies, weights]), 0.0)
-                self._totals[:VALUE_LOSS] += table[:-1].sum(1)
-            loss = -(table[-1] @ log_probs)
+                # Stacked to save launches. The first four are in the order of the totals.
+                table = torch.stack([policy_loss, kl, is_clipped, entropies, weights])
+                table = torch.where(valid, table, 0.0)
+                diagnostics, weights = table[:-1], table[-1]
+                self._totals[:VALUE_LOSS] += diagnostics.sum(1)
+            loss = -(weights @ log_probs)
             if objective.ent_coef:
                 loss = loss - objective.ent_coef * (entropies * valid).sum()
         if values is not None:
@@ -228,33 +258,35 @@ class TorchEngine:
             self._totals[VALUE_LOSS] += value_loss.detach()
             loss = loss + value_loss
         if self._extra_loss and actions is not None:
-            outputs = features, log_probs, entropies, values
-            own = Minibatch(
-                policy.trunk.observation(inputs), *outputs, actions, advantages, targets, valid
+            parts = policy.trunk.observation(inputs)
+            minibatch = Minibatch(
+                parts, features, log_probs, entropies, values, actions, advantages, targets, valid
             )
-            extra = _summed(self._extra_loss(policy, own), valid)
-            if not self._has_checked_loss:
-                self._has_checked_loss = True
-                _warn_of_outside_weights(extra, policy)
-            self._totals[EXTRA_LOSS] += extra.detach()
-            loss = loss + extra
+            extra_loss = _sum_extra_loss(self._extra_loss(policy, minibatch), valid)
+            if not self._has_checked_extra_loss:
+                self._has_checked_extra_loss = True
+                _warn_of_outside_weights(extra_loss, policy)
+            self._totals[EXTRA_LOSS] += extra_loss.detach()
+            loss = loss + extra_loss
         return loss
 
     def _threads(self, rows: int) -> int:
         return threads_for(rows * self._policy.multiply_adds_per_row, self._cores)
 
 
-def _identify(parameters: list[nn.Parameter]) -> list[tuple[int, bool]]:
+def _signature_of(parameters: list[nn.Parameter]) -> list[tuple[int, bool]]:
     return [(id(parameter), parameter.requires_grad) for parameter in parameters]
 
 
 def _warn_of_outside_weights(loss: Tensor, policy: Policy) -> None:
-    own, nodes, seen = set(policy.parameters()), [loss.grad_fn], set()
-    while nodes:
-        if (node := nodes.pop()) and node not in seen:
-            seen.add(node)
-            nodes += (following for following, _ in node.next_functions)
-    if any(node.variable not in own for node in seen if hasattr(node, "variable")):
+    pending, visited = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node and node not in visited:
+            visited.add(node)
+            pending += (parent for parent, _ in node.next_functions)
+    leaves = {node.variable for node in visited if hasattr(node, "variable")}
+    if not leaves.issubset(policy.parameters()):
         warnings.warn(
             "extra_loss uses weights that are not the policy's, and vecpg neither trains nor saves "
             "them. Make them part of your encoder, which is policy.trunk.encoder in the loss.",
@@ -262,8 +294,8 @@ def _warn_of_outside_weights(loss: Tensor, policy: Policy) -> None:
         )
 
 
-def _summed(loss: Any, valid: Tensor) -> Tensor:
-    """An extra loss is a mean over the minibatch, or one number for each row."""
+def _sum_extra_loss(loss: object, valid: Tensor) -> Tensor:
+    """The sum over valid rows of a loss that is a mean, or one number for each row."""
     if not isinstance(loss, Tensor) or loss.shape not in ((), valid.shape):
         raise InputError(
             "extra_loss must return a tensor with one number, or with one for each row of the "

@@ -1,0 +1,36 @@
+"""Adam's state as the arrays of a checkpoint, whose keys are adam/<field>/<parameter>."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from torch import nn
+
+from vecpg.engines.interface import AdamState
+from vecpg.system.files import require
+
+
+def adam_to_arrays(
+    policy: nn.Module, moments: Mapping[nn.Parameter, AdamState]
+) -> dict[str, np.ndarray]:
+    return {
+        f"adam/{field}/{name}": np.asarray(array)
+        for name, parameter in policy.named_parameters()
+        if parameter in moments
+        for field, array in moments[parameter]._asdict().items()
+    }
+
+
+def adam_from_arrays(
+    policy: nn.Module, arrays: Mapping[str, np.ndarray]
+) -> dict[nn.Parameter, AdamState]:
+    """The inverse of `adam_to_arrays`. It checks the arrays, as a file may be damaged."""
+    parameters, moments = dict(policy.named_parameters()), {}
+    for name in {key.split("/", 2)[2] for key in arrays if key.startswith("adam/")}:
+        mean, square, steps = (arrays[f"adam/{field}/{name}"] for field in AdamState._fields)
+        has_shapes = mean.shape == square.shape == parameters[name].shape and steps.shape == ()
+        require(has_shapes, f"the shape of Adam's state for {name}")
+        is_finite = all(np.isfinite(x.astype(np.float32)).all() for x in (mean, square, steps))
+        is_in_range = is_finite and (square >= 0).all() and 0 <= steps < 2**62
+        require(is_in_range, f"Adam's state for {name}")
+        moments[parameters[name]] = AdamState(mean, square, steps)
+    return moments

@@ -1,0 +1,44 @@
+"""The losses that an update reports. The loss that is differentiated is in `vecpg.formulas`."""
+
+import math
+from typing import NamedTuple
+
+from vecpg.algorithms.backend import Variances
+from vecpg.engines.interface import CLIPPED, ENTROPY, EXTRA_LOSS, KL, POLICY_LOSS, VALUE_LOSS
+from vecpg.errors import diverged
+
+
+class Losses(NamedTuple):
+    """Means over one update's samples. `value_loss` is in the critic's standardised units."""
+
+    policy_loss: float
+    approx_kl: float
+    clipfrac: float
+    entropy: float
+    value_loss: float
+    extra_loss: float | None
+    explained_variance: float
+
+
+def mean_losses(
+    totals: list[float], variances: Variances[float], epochs: int, has_extra_loss: bool
+) -> Losses:
+    """Name and average an engine's totals. Raises `DivergenceError` if one is not finite."""
+    samples = epochs * max(variances.num_samples, 1)
+    explained = 1 - variances.advantages / variances.targets if variances.targets else 0.0
+    losses = Losses(
+        policy_loss=totals[POLICY_LOSS] / samples,
+        approx_kl=totals[KL] / samples,
+        clipfrac=totals[CLIPPED] / samples,
+        entropy=totals[ENTROPY] / samples,
+        value_loss=totals[VALUE_LOSS] / samples,
+        extra_loss=totals[EXTRA_LOSS] / samples if has_extra_loss else None,
+        explained_variance=explained,
+    )
+    if not math.isfinite(sum(totals) + variances.advantages):
+        # The first two would spoil all the others, so they are blamed first.
+        suspects = [("advantages", variances.advantages), ("extra_loss", totals[EXTRA_LOSS])]
+        suspects += losses._asdict().items()
+        culprit = next(name for name, value in suspects if not math.isfinite(value))
+        raise diverged(f"the {culprit}")
+    return losses
