@@ -1,3 +1,5 @@
+"""Returns and advantages against explicit sums, on arrays and on both paths for tensors."""
+
 import numpy as np
 import pytest
 import torch
@@ -15,18 +17,18 @@ KINDS = {
 }
 
 
-def numbers(result):
+def as_array(result):
     return result.detach().numpy() if isinstance(result, torch.Tensor) else result
 
 
 @st.composite
 def rollouts(draw):
     shape = draw(st.integers(1, 12)), draw(st.integers(1, 19))
-    rng, ends = (
-        np.random.default_rng(draw(st.integers(0, 999))),
-        draw(st.sampled_from([0, 0.2, 0.9])),
-    )
-    return *rng.normal(size=(3, *shape)), *(rng.random((2, *shape)) < ends)
+    rng = np.random.default_rng(draw(st.integers(0, 999)))
+    end_probability = draw(st.sampled_from([0, 0.2, 0.9]))
+    rewards, values, next_values = rng.normal(size=(3, *shape))
+    terminated, truncated = rng.random((2, *shape)) < end_probability
+    return rewards, values, next_values, terminated, truncated
 
 
 def episodes(terminated, truncated):
@@ -53,11 +55,11 @@ def test_equals_sums_over_each_episode(kind, rollout, gamma, gae_lambda):
     arrays = [KINDS[kind](array.copy()) for array in rollout]
     result = gae(*arrays, gamma=gamma, gae_lambda=gae_lambda)
     assert type(result) is type(arrays[0])
-    np.testing.assert_allclose(numbers(result), advantages, atol=1e-10)
+    np.testing.assert_allclose(as_array(result), advantages, atol=1e-10)
     result = discounted_returns(arrays[0], *arrays[2:], gamma=gamma)
-    np.testing.assert_allclose(numbers(result), returns, atol=1e-10)
+    np.testing.assert_allclose(as_array(result), returns, atol=1e-10)
     assert all(
-        (numbers(after) == before).all() for after, before in zip(arrays, rollout, strict=True)
+        (as_array(after) == before).all() for after, before in zip(arrays, rollout, strict=True)
     )
 
 
@@ -66,14 +68,25 @@ def test_equals_sums_over_each_episode(kind, rollout, gamma, gae_lambda):
     ("truncation", "last"),
     [("bootstrap", 39), ("terminal", 3), ("finite-horizon", 3), ("last-value", 30)],
 )
-def test_the_probe_under_each_treatment(kind, truncation, last):
+def test_a_three_step_timeout_under_each_treatment(kind, truncation, last):
     rewards, values, truncated, finals = (
         KINDS[kind](np.array(column)[:, None])
         for column in ([1.0, 2, 3], [10.0, 20, 30, 10], [False, False, True], [40.0])
     )
     next_values = successor_values(values, truncated, finals[:, 0], truncation)
-    result = discounted_returns(rewards, next_values, truncated & False, truncated, gamma=0.9)
-    np.testing.assert_allclose(numbers(result)[:, 0], [2.8 + 0.81 * last, 2 + 0.9 * last, last])
+    terminated = KINDS[kind](np.zeros((3, 1), bool))
+    result = discounted_returns(rewards, next_values, terminated, truncated, gamma=0.9)
+    np.testing.assert_allclose(as_array(result)[:, 0], [2.8 + 0.81 * last, 2 + 0.9 * last, last])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("final_values", [[7.0, 8.0], [[np.nan, 7.0], [8.0, np.nan]]], ids=str)
+def test_final_values_are_a_row_major_list_or_a_full_table(kind, final_values):
+    values = KINDS[kind](np.arange(6.0).reshape(3, 2))
+    truncated = KINDS[kind](np.array([[False, True], [True, False]]))
+    next_values = successor_values(values, truncated, KINDS[kind](np.array(final_values)))
+    assert next_values.tolist() == [[2, 7], [8, 5]]
+    assert values.tolist() == [[0, 1], [2, 3], [4, 5]]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -83,9 +96,9 @@ def test_a_later_episode_changes_no_bit_of_an_earlier_one(kind, later, flag):
     arrays = np.random.default_rng(0).normal(size=(3, 6, 2)).astype(np.float32)
     flags = np.zeros((2, 6, 2), bool)
     flags[flag, 2] = True
-    before = numbers(gae(*map(KINDS[kind], [*arrays, *flags])))
+    before = as_array(gae(*map(KINDS[kind], [*arrays, *flags])))
     arrays[:, 3:] = later
-    assert (numbers(gae(*map(KINDS[kind], [*arrays, *flags])))[:3] == before[:3]).all()
+    assert (as_array(gae(*map(KINDS[kind], [*arrays, *flags])))[:3] == before[:3]).all()
 
 
 @pytest.mark.parametrize("kind", KINDS)

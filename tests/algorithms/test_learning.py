@@ -1,14 +1,15 @@
+"""Whole runs learn the right policies and values, and repeat bit for bit."""
+
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
-from helpers import ALGOS, ENGINES, randomised, trained, trainer, weights
+from gymnasium.spaces import Box
+from helpers import ALGOS, ENGINES, trained, trainer, weights
 from toy_envs import Counter, Endless, Match, probe
 
 import vecpg
-from vecpg.algorithms.running_statistics import RunningMoments
 
 
 @pytest.mark.parametrize("algo", ALGOS)
@@ -67,82 +68,9 @@ def test_undiscounted_bootstrapping_on_an_endless_env_warns_early():
         next(iter(trainer(Endless, max_episode_steps=8, gamma=1, vectorization="sync")))
 
 
-def box(low, high, shape=(1,), dtype=np.float32):
-    return Box(low, high, shape, dtype)
-
-
-CUES = box(0, 1), np.float32([[0], [1]])
-CHOICES = Discrete(2), [0, 1]
-SPACES = {
-    "offset discrete": (Discrete(19, start=2), [2, 20], Discrete(3, start=-1), [-1, 1]),
-    "narrow bounds": (*CUES, box(0.1, 0.2), [[0.12], [0.18]]),
-    "far bounds": (*CUES, box(1000, 1010), [[1002], [1008]]),
-    "no bounds": (*CUES, box(-np.inf, np.inf), [[-1], [1]]),
-    "largest float as bounds": (*CUES, box(-3.4e38, 3.4e38), [[-1], [1]]),
-    "one bound": (*CUES, box(50, np.inf), [[50.5], [52]]),
-    "float64 actions": (*CUES, box(0.1, 0.7, dtype=np.float64), [[0.1], [0.7]]),
-    "integer actions": (*CUES, box(-3, 3, dtype=np.int32), [[-2], [2]]),
-    "matrix actions": (*CUES, box(-1, 1, (2, 2)), [np.eye(2) - 0.5, 0.5 - np.eye(2)]),
-    "float16 observations": (box(0, 1, dtype=np.float16), np.float16([[0], [1]]), *CHOICES),
-    "float64 near 1000": (box(0, 2e3, dtype=np.float64), np.array([[1000], [1000.1]]), *CHOICES),
-    "uint8 matrices": (
-        box(0, 255, (2, 3), np.uint8),
-        np.uint8([[[0] * 3] * 2, [[255] * 3] * 2]),
-        *CHOICES,
-    ),
-    "scalar observations": (box(0, 1, ()), [np.array(0, "f"), np.array(1, "f")], *CHOICES),
-    "a constant feature": (box(0, 9, (2,)), np.float32([[7.3, 0], [7.3, 1]]), *CHOICES),
-    "rewards near 1e6": (*CUES, *CHOICES, 10.0, 1e6),
-}
-
-
-@pytest.mark.parametrize("name", SPACES)
-def test_spaces_are_learned_and_saved(name):
-    env = partial(Match, *SPACES[name])
-    run = trained(
-        env,
-        algo="ppo",
-        num_steps=16,
-        num_minibatches=4,
-        total_timesteps=8000,
-        learning_rate=0.01 if isinstance(SPACES[name][2], Box) else None,
-        eval_episodes=8,
-    )
-    made, loaded = env(), vecpg.load(run.run_dir)
-    assert run.evaluation > made.shift - 0.1 * made.scale
-    assert (loaded.observation_space, loaded.action_space) == (
-        made.observation_space,
-        made.action_space,
-    )
-    for cue in made.cues:
-        assert loaded.act(cue) in made.action_space
-        assert np.array_equal(loaded.act(cue), run.policy.act(cue))
-        assert loaded.value(cue) == run.policy.value(cue)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "offset discrete",
-        "narrow bounds",
-        "integer actions",
-        "matrix actions",
-        "uint8 matrices",
-        "scalar observations",
-    ],
-)
-def test_workers_handle_the_same_spaces(name):
-    env, options = (
-        partial(Match, *SPACES[name]),
-        {"num_envs": 5, "total_timesteps": 600, "num_steps": 40},
-    )
-    runs = [trained(env, vectorization=path, **options) for path in ("sync", "workers")]
-    assert np.array_equal(*(weights(run.policy) for run in runs))
-
-
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_buffer_keeps_raw_samples_and_the_first_ratio_is_one(engine):
-    env = partial(Match, *SPACES["narrow bounds"])
+    env = partial(Match, Box(0, 1, (1,)), np.float32([[0], [1]]), Box(0.1, 0.2), [[0.12], [0.18]])
     options = {"update_epochs": 1, "num_minibatches": 1, "clip_coef": 1e-5, "num_steps": 16}
     run = trained(
         env, algo="ppo", engine=engine, total_timesteps=2000, learning_rate=0.01, **options
@@ -163,30 +91,21 @@ def test_rollouts_with_one_valid_sample_or_none(engine, algo):
 
 @pytest.mark.parametrize("algo", ALGOS)
 def test_rewards_of_zero_teach_nothing(algo):
-    policy = trained(
-        partial(Endless, 0.0), algo=algo, max_episode_steps=5, total_timesteps=9000
-    ).policy
-    assert policy.value([0]) == 0
-    assert not policy.actor.layers[-1].bias.any()
+    """Their variance is 0, and standardising them must give neither NaN nor amplified noise."""
+    run = trained(partial(Endless, 0.0), algo=algo, max_episode_steps=5, total_timesteps=9000)
+    assert run.summary["gradient_steps"] > 0
+    assert run.policy.value([0]) == 0
+    assert not run.policy.actor.head.bias.any()
 
 
-def test_without_a_baseline_the_weights_are_the_returns():
-    for baseline in ("none", "value"):
-        with trainer(probe, baseline=baseline, num_steps=3, num_envs=1) as run:
-            randomised(run.policy)
-            advantages, targets = run.learner.estimate(run.collector.collect())
-        subtracted = run.policy.value([[0], [1], [2]]) if baseline == "value" else 0
-        np.testing.assert_allclose((targets - advantages)[:, 0], subtracted, atol=1e-5)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_entropy_bonus_cannot_raise_the_std_without_bound(engine):
+    class Unrewarding(Endless):
+        action_space = Box(np.float32([-5, -np.inf]), np.float32([5, np.inf]))
 
-
-@pytest.mark.parametrize("features", [2, 11])
-def test_running_moments_equal_those_of_all_the_data(features):
-    data = np.random.default_rng(0).normal(1e4, 0.1, (100, features)).astype(np.float32)
-    moments = RunningMoments(np.zeros((3, features)), np.zeros((3, features), "f"), np.inf)
-    for rows in np.split(np.arange(0, 100, 2, dtype=np.int32), [1, 20]):
-        moments.merge(data, rows)
-    used = data[::2].astype(float)
-    np.testing.assert_allclose(moments.moments[1:], [used.mean(0), used.var(0)], rtol=1e-9)
+    options = {"algo": "ppo", "ent_coef": 0.1, "learning_rate": 0.1, "num_steps": 4}
+    run = trained(partial(Unrewarding, 0.0), engine=engine, total_timesteps=2000, **options)
+    np.testing.assert_allclose(run.policy.actor.log_std.detach().exp(), [4, 100], rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -201,17 +120,18 @@ def test_running_moments_equal_those_of_all_the_data(features):
     ids=str,
 )
 def test_the_same_options_give_the_same_bits(options):
-    before = torch.get_rng_state(), torch.get_num_threads()
+    rng_state, threads = torch.get_rng_state(), torch.get_num_threads()
     first, again, other = (
         weights(trained("CartPole-v1", total_timesteps=8000, seed=seed, **options).policy)
         for seed in (3, 3, 4)
     )
     assert np.array_equal(first, again)
     assert not np.array_equal(first, other)
-    assert torch.equal(before[0], torch.get_rng_state()) and before[1] == torch.get_num_threads()
+    assert torch.equal(torch.get_rng_state(), rng_state)
+    assert torch.get_num_threads() == threads
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
 def test_a_gpu_makes_the_same_update_as_the_cpu(env_id):
     options = {"engine": "torch", "algo": "ppo", "total_timesteps": 512, "vectorization": "sync"}

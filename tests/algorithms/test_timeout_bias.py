@@ -8,6 +8,7 @@ from helpers import randomised, trained
 from toy_envs import probe
 
 import vecpg
+from vecpg.algorithms.timeout_bias import ShiftSquares, TimeoutBias
 from vecpg.rollout.device_buffer import DeviceBuffer
 from vecpg.runs.folder import read_metrics, read_summary
 
@@ -68,3 +69,22 @@ def test_a_run_logs_and_prints_its_timeouts(capsys):
 def test_a_run_without_timeouts_reports_no_shift():
     timeouts = trained(lambda: probe(ends_at=2), total_timesteps=100).summary["timeouts"]
     assert timeouts == {"share": 0, "terminal_shift": 0, "last_value_shift": 0}
+
+
+def test_a_recent_report_covers_only_the_updates_since_the_last():
+    bias = TimeoutBias()
+    bias.add(ShiftSquares(terminal=16.0, last_value=4.0), advantage_squares=1.0)
+    assert bias.take_recent() == (4, 2)
+    bias.add(ShiftSquares(terminal=84.0, last_value=0.0), advantage_squares=3.0)
+    assert bias.take_recent() == pytest.approx((28**0.5, 0))
+    assert bias.overall() == (5, 1)
+
+
+def test_there_is_no_report_once_final_observations_were_missing():
+    policy, buffer = cartpole_rollout(1, "SameStep")
+    learner = vecpg.Learner(policy, truncation="last-value")
+    learner.update(buffer)
+    assert learner.timeouts.overall().terminal > 0
+    buffer.set_finals([])
+    learner.update(buffer)
+    assert learner.timeouts.overall() is None

@@ -22,11 +22,11 @@ def test_a_collector_follows_the_policy_under_a_second_learner(engine):
     first, collector = parts("Pendulum-v1")
     second = vecpg.Learner(first.policy, engine=engine, learning_rate=0.01)
     divergences = [second.update(collector.collect()).approx_kl for _ in range(5)]
-    np.testing.assert_allclose(divergences, 0, atol=1e-6)
+    np.testing.assert_allclose(divergences, 0, atol=1e-6)  # so each rollout was on-policy
     assert not first.policy.actor.is_new
 
 
-def test_a_loop_learns_while_its_policy_is_moved():
+def test_a_loop_learns_while_its_weights_move_in_memory():
     learner, collector = parts()
     for update in range(60):
         learner.update(collector.collect(), progress=update / 60)
