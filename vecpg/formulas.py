@@ -32,7 +32,9 @@ def clip(x: Any, low: Any, high: Any) -> Any:
     return x.clip(low, high)
 
 
-def normalised(observation: NumericT, mean: NumericT, scale: NumericT, limit: NumericT) -> NumericT:
+def normalised(
+    observation: NumericT, mean: NumericT | float, scale: NumericT | float, limit: NumericT | float
+) -> NumericT:
     """An observation as the networks see it. `scale` is 1 / std."""
     return clip((observation - mean) * scale, -limit, limit)
 

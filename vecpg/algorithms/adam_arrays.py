@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from vecpg.engines.interface import AdamState
 from vecpg.system.files import require
 
 
-def adam_to_arrays(
-    policy: nn.Module, moments: Mapping[nn.Parameter, AdamState]
-) -> dict[str, np.ndarray]:
+def adam_to_arrays(policy: nn.Module, moments: Mapping[Tensor, AdamState]) -> dict[str, np.ndarray]:
     return {
         f"adam/{field}/{name}": np.asarray(array)
         for name, parameter in policy.named_parameters()
@@ -22,9 +20,10 @@ def adam_to_arrays(
 
 def adam_from_arrays(
     policy: nn.Module, arrays: Mapping[str, np.ndarray]
-) -> dict[nn.Parameter, AdamState]:
+) -> dict[Tensor, AdamState]:
     """The inverse of `adam_to_arrays`. It checks the arrays, as a file may be damaged."""
-    parameters, moments = dict(policy.named_parameters()), {}
+    parameters = dict(policy.named_parameters())
+    moments: dict[Tensor, AdamState] = {}
     for name in {key.split("/", 2)[2] for key in arrays if key.startswith("adam/")}:
         mean, square, steps = (arrays[f"adam/{field}/{name}"] for field in AdamState._fields)
         has_shapes = mean.shape == square.shape == parameters[name].shape and steps.shape == ()

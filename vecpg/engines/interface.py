@@ -13,7 +13,7 @@ from vecpg.envs.observations import ObservationCodec, Origin
 from vecpg.kernels.jit import Doubles2D, Flags, Floats, Floats2D, Floats3D, Ints, RowIndices
 
 if TYPE_CHECKING:
-    from torch.nn import Parameter
+    from torch import Tensor
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5
@@ -120,10 +120,10 @@ class Engine(Protocol):
         step. A parameter that does not require a gradient stays as it is.
         """
 
-    def moments(self) -> dict["Parameter", AdamState]:
+    def moments(self) -> dict["Tensor", AdamState]:
         """A copy of the optimiser's state, by parameter."""
 
-    def restore(self, moments: dict["Parameter", AdamState]) -> None:
+    def restore(self, moments: dict["Tensor", AdamState]) -> None:
         """Set the optimiser's state. A parameter that is left out starts afresh."""
 
     def holding_weights(self) -> AbstractContextManager[None]:

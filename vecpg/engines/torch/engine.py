@@ -136,11 +136,11 @@ class TorchEngine:
                 self._run_plan(critic, (CRITIC,), objective)
         return self._totals.numpy(force=True).copy() if is_on_host else self._totals.clone()
 
-    def moments(self) -> dict[nn.Parameter, AdamState]:
+    def moments(self) -> dict[Tensor, AdamState]:
         self._sync_optimiser()
         return self._optimiser.moments()
 
-    def restore(self, moments: dict[nn.Parameter, AdamState]) -> None:
+    def restore(self, moments: dict[Tensor, AdamState]) -> None:
         self.placement.enter()
         self._optimiser.restore(moments)
         self._recorded_for = None

@@ -1,7 +1,7 @@
 """Adam for the torch engine, over one flat gradient that ranks can sum in a single message."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vecpg.engines.interface import ADAM_BETAS, ADAM_EPSILON, AdamState
 
@@ -66,15 +66,14 @@ class Optimiser:
                 flat *= per_sample * (max_norm / (flat.norm() * per_sample + 1e-6)).clamp(max=1)
                 self._adams[index].step()
 
-    def moments(self) -> dict[nn.Parameter, AdamState]:
+    def moments(self) -> dict[Tensor, AdamState]:
         return {
             parameter: AdamState(*(state[key].numpy(force=True).copy() for key in _STATE_KEYS))
-            for index, adam in self._adams.items()
-            for parameter in self._groups[index]
-            if (state := adam.state.get(parameter))
+            for adam in self._adams.values()
+            for parameter, state in adam.state.items()
         }
 
-    def restore(self, moments: dict[nn.Parameter, AdamState]) -> None:
+    def restore(self, moments: dict[Tensor, AdamState]) -> None:
         for index, adam in self._adams.items():
             state = {
                 position: {
