@@ -1,13 +1,14 @@
 """From observations to the rows that a buffer stores and the networks read."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, Space
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from vecpg.arrays import Array, ArrayT
 from vecpg.envs.checks import BadEnvOutput, LeafCheck
 from vecpg.envs.infos import MASK_KEY
 from vecpg.envs.spaces import SUPPORTED, Leaf, choices, leaves
@@ -19,7 +20,7 @@ Origin = NDArray[np.float64]
 _MIN_IMAGE_SIDE = 16  # a smaller grid is read better, and far faster, as a vector
 
 
-def image_axes(space: Any) -> tuple[int, int] | None:
+def image_axes(space: Space[object]) -> tuple[int, int] | None:
     """The axes of an image's height and width; None if the space is not of images.
 
     The other axes, colours and stacked frames, all become channels.
@@ -43,33 +44,38 @@ class ObservationPart:
         self.image_axes = image_axes(self.space)
         self.is_bytes = bool(self.image_axes) and self.space.dtype == np.uint8
         self.one_hot = isinstance(self.space, Discrete | MultiDiscrete)
-        self.entries = self.width = math.prod(self.space.shape)
+        self.entries = self.width = math.prod(self.space.shape)  # `width` counts columns
+        self.shifts: np.ndarray | None = None  # from a discrete value to its one-hot column
         if self.one_hot:
             self.counts, self.starts = choices(self.space)
-            self.offsets, self.width = self.counts.cumsum() - self.counts, int(self.counts.sum())
-            self._shifts = self.offsets - self.starts  # from a value to its column
+            self.offsets = self.counts.cumsum() - self.counts
+            self.width = int(self.counts.sum())
+            self.shifts = self.offsets - self.starts
         elif self.is_bytes:
-            self.width = -(-self.entries // 4)
-        self.columns, self.check = slice(0), LeafCheck(leaf)
+            self.width = math.ceil(self.entries / 4)
+        self.columns = slice(0)  # until the codec places it
+        self.check = LeafCheck(leaf)
         # Whether float32 would round its values, which are then stored as distances from an origin.
         is_vector = isinstance(self.space, Box) and not self.image_axes
         self.is_high_precision = is_vector and not np.can_cast(self.space.dtype, np.float32)
 
-    def cells(self, rows: Any, uint8: Any = np.uint8) -> Any:
-        """This part of some rows, as a view."""
-        own = rows[..., self.columns]
-        return own.view(uint8)[..., : self.entries] if self.is_bytes else own
+    def cells(self, rows: Any, uint8: object = np.uint8) -> Any:
+        """This part of some rows, as a view. For tensors, pass torch's `uint8`."""
+        cells = rows[..., self.columns]
+        return cells.view(uint8)[..., : self.entries] if self.is_bytes else cells
 
-    def write(self, batch: Any, rows: Rows, origin: Origin | None) -> None:
-        cells, count = self.cells(rows), len(rows)
-        values = self.check.batch(batch, count).reshape(count, self.entries)
-        if self.one_hot:
-            cells[...] = 0
-            cells[np.arange(count)[:, None], values + self._shifts] = 1
-        elif self.is_high_precision and origin is not None:
-            cells[...] = values - origin[self.columns]
-        else:
-            cells[...] = values
+    def encode(self, values: ArrayT, origin: ArrayT | None, shifts: ArrayT | None) -> ArrayT:
+        """The [B, entries] numbers to store for a batch of this leaf, in NumPy or in torch.
+
+        For a one-hot part they are the columns that hold a 1. `shifts` is this part's, or a copy
+        of it on the device of `values`.
+        """
+        values = values.reshape(-1, self.entries)
+        if shifts is not None:
+            return values + shifts
+        if self.is_high_precision and origin is not None:
+            return values - origin[self.columns]
+        return values
 
 
 class ObservationCodec:
@@ -85,7 +91,7 @@ class ObservationCodec:
 
     def __init__(
         self,
-        space: Space[Any],
+        space: Space[object],
         time_limit: int | None = None,
         actor_keys: Sequence[str] | None = None,
         critic_keys: Sequence[str] | None = None,
@@ -93,7 +99,8 @@ class ObservationCodec:
         state_size: int = 0,
     ) -> None:
         self.space: Any = space
-        self.time_limit, self.size = time_limit, 0
+        self.time_limit = time_limit
+        self.size = 0
         self.parts = observation_parts(space, actor_keys, critic_keys, mask_size > 0)
         self.actor_parts = [part for part in self.parts if part.for_actor]
         self.images = [part for part in self.parts if part.image_axes]
@@ -102,10 +109,11 @@ class ObservationCodec:
         self._place([part for part in vectors if not part.for_critic])
         critic_start = self.size
         self._place([part for part in vectors if part.for_actor and part.for_critic])
-        self.time = self._take(time_limit is not None)
+        self.time = self._take(0 if time_limit is None else 1)
         self.actor = slice(0, self.size)
         self._place([part for part in vectors if not part.for_actor])
-        self.features, self.critic = self.size, slice(critic_start, self.size)
+        self.critic = slice(critic_start, self.size)
+        self.features = self.size
         self.mask, self.state = self._take(mask_size), self._take(state_size)
         self.mask_size, self.state_size = mask_size, state_size
         self._place([part for part in self.images if not part.is_bytes])
@@ -136,6 +144,7 @@ class ObservationCodec:
         self._is_plain = isinstance(space, Box) and space.shape == (self.size,)
 
     def _take(self, width: int) -> slice:
+        """Append `width` columns to the row."""
         self.size += width
         return slice(self.size - width, self.size)
 
@@ -143,105 +152,128 @@ class ObservationCodec:
         for part in parts:
             part.columns = self._take(part.width)
 
-    def reads(self, space: Space[Any], parts: list[ObservationPart] | None = None) -> bool:
+    def reads(self, space: Space[object], parts: list[ObservationPart] | None = None) -> bool:
         """Whether observations of `space` have these parts. Only a vector may have other bounds."""
-        theirs = {leaf.path: leaf.space for leaf in leaves(space)}
+        leaf_spaces = {leaf.path: leaf.space for leaf in leaves(space)}
 
-        def fits(own: Any, other: Any) -> bool:
-            if isinstance(own, Box) and not image_axes(own):
-                return isinstance(other, Box) and own.shape == other.shape
-            return bool(own == other)
+        def matches(part: ObservationPart) -> bool:
+            actual = leaf_spaces.get(part.leaf.path)
+            if isinstance(part.space, Box) and not part.image_axes:
+                return isinstance(actual, Box) and part.space.shape == actual.shape
+            return bool(part.space == actual)
 
-        return all(fits(part.space, theirs.get(part.leaf.path)) for part in parts or self.parts)
+        return all(map(matches, parts or self.parts))
 
     def write(
         self,
-        batch: Any,
+        batch: object,
         rows: Rows,
         origin: Origin | None,
         parts: list[ObservationPart] | None = None,
     ) -> None:
-        """Encode the envs' own observations into `rows`, or raise a `BadEnvOutput`.
+        """Check observations and encode them into `rows`, or raise a `BadEnvOutput`.
 
         `batch` is a list of observations, or one tree of arrays that have a row per env.
         """
-        if not len(rows):
+        count = len(rows)
+        if not count:
             return
         if self._is_plain and (origin is None or not self.has_high_precision):
-            rows[...] = self.parts[0].check.batch(batch, len(rows))
+            rows[...] = self.parts[0].check.batch(batch, count)
             return
         for part in parts or self.parts:
-            part.write(batch, rows, origin)
+            encoded = part.encode(part.check.batch(batch, count), origin, part.shifts)
+            cells = part.cells(rows)
+            if part.one_hot:
+                cells[...] = 0
+                cells[np.arange(count)[:, None], encoded] = 1
+            else:
+                cells[...] = encoded
 
-    def check_unused(self, batch: Any, count: int) -> None:
-        """Gymnasium's vector envs stack the parts that no network sees too, so those must fit."""
+    def check_unused(self, batch: object, count: int) -> None:
+        """Check the parts that no network sees, as gymnasium's vector envs stack those too."""
         for check in self.unused:
             check.batch(batch, count)
 
-    def write_time(self, steps_left: Any, rows: Rows) -> None:
+    def write_time(
+        self,
+        steps_left: "ArrayLike | Array | None",
+        rows: Array,
+        minimum: Callable[..., Any] = np.minimum,
+    ) -> None:
+        """Write the fraction of the time limit that is left. Tensors need their own `minimum`."""
         if self.time_limit is not None:
             if steps_left is None:
                 raise InputError(
                     "this policy was trained with finite-horizon and observes the time: pass "
                     f"steps_left=, which is {self.time_limit} at the start of a training episode"
                 )
-            rows[:, self.time.start] = np.minimum(steps_left, self.time_limit) / self.time_limit
+            rows[:, self.time.start] = minimum(steps_left, self.time_limit) / self.time_limit
 
     def encode(
         self,
-        batch: Any,
+        batch: object,
         count: int,
         origin: Origin | None,
-        steps_left: Any = None,
-        parts: Any = None,
+        steps_left: ArrayLike | None = None,
+        parts: list[ObservationPart] | None = None,
     ) -> Rows:
         """New rows for observations that a user passed in."""
         rows = np.zeros((count, self.size), np.float32)
         try:
             self.write(batch, rows, origin, parts)
-        except BadEnvOutput as misfit:
-            raise InputError(f"got {misfit}") from None
+        except BadEnvOutput as error:
+            raise InputError(f"got {error}") from None
         self.write_time(steps_left, rows)
         return rows
 
-    def are_finite(self, rows: Rows) -> Any:
-        return np.isfinite(rows[..., : self.float_columns]).all(-1)
+    def are_finite(self, rows: ArrayT) -> ArrayT:
+        """A flag for each row."""
+        floats = rows[..., : self.float_columns]
+        finite = np.isfinite(floats) if isinstance(floats, np.ndarray) else floats.isfinite()
+        return finite.all(-1)
 
 
 def observation_parts(
-    space: Space[Any],
+    space: Space[object],
     actor_keys: Sequence[str] | None,
     critic_keys: Sequence[str] | None,
     masked: bool,
 ) -> list[ObservationPart]:
-    found = leaves(space)
-    usable = [leaf for leaf in found if leaf.is_supported]
-    unmasked = [leaf for leaf in usable if not masked or leaf.path[:1] != (MASK_KEY,)] or usable
+    """The leaves that the actor or the critic reads: by default all but an action mask."""
+    all_leaves = leaves(space)
+    usable = [leaf for leaf in all_leaves if leaf.is_supported]
     if not usable:
         raise InputError(
             f"the observation space {space} is empty or not supported: vecpg takes {SUPPORTED}. "
             "Convert it with a gymnasium.ObservationWrapper."
         )
+    default = [leaf for leaf in usable if not masked or leaf.path[:1] != (MASK_KEY,)] or usable
+    unsupported = [leaf for leaf in all_leaves if not leaf.is_supported]
 
-    def named(option: str, keys: Sequence[str] | None) -> set[str]:
-        chosen = [] if keys else unmasked + [own for own in found if not own.is_supported]
+    def leaf_names(option: str, keys: Sequence[str] | None, without_keys: list[Leaf]) -> set[str]:
+        chosen = [] if keys else without_keys
         for key in keys or ():
-            below = [leaf for leaf in found if f"{leaf.name}.".startswith(f"{key}.")]
+            below = [leaf for leaf in all_leaves if f"{leaf.name}.".startswith(f"{key}.")]
             if not below:
-                names = " ".join(leaf.name for leaf in found) or "none, as it is no Dict or Tuple"
-                raise InputError(f"{option} names {key}, but the observation's keys are: {names}")
+                names = " ".join(leaf.name for leaf in all_leaves)
+                raise InputError(
+                    f"{option} names {key}, but the observation's keys are: "
+                    + (names or "none, as it is no Dict or Tuple")
+                )
             chosen += below
-        # The critic's default is all that can be learned from; the actor's leaves nothing out.
-        if keys or option == "--actor-keys":
-            for leaf in (own for own in chosen if not own.is_supported):
+        for leaf in chosen:
+            if not leaf.is_supported:
                 raise InputError(
                     f"vecpg cannot learn from the observation's part {leaf.name}, a "
                     f"{type(leaf.space).__name__}. Leave it out with {option} "
-                    + " ".join(own.name for own in unmasked)
+                    + " ".join(other.name for other in default)
                 )
         return {leaf.name for leaf in chosen}
 
-    actor, critic = named("--actor-keys", actor_keys), named("--critic-keys", critic_keys)
+    # An unsupported leaf is skipped for the critic, but hidden from the actor only on request.
+    actor = leaf_names("--actor-keys", actor_keys, default + unsupported)
+    critic = leaf_names("--critic-keys", critic_keys, default)
     return [
         ObservationPart(leaf, leaf.name in actor, leaf.name in critic)
         for leaf in usable

@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor, nn
 
 from vecpg import formulas
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.observations import ObservationCodec, ObservationPart
-from vecpg.envs.spaces import unflatten
 
 
 class TensorCodec(nn.Module):
-    """Static shapes and no branch on data, so nothing here waits for the device."""
+    """Runs the two codecs on tensors, and holds their constants on the device.
+
+    Shapes are static and nothing branches on data, so nothing here waits for the device.
+    """
 
     units: Tensor
     origin: Tensor  # of the high-precision features
@@ -24,60 +27,78 @@ class TensorCodec(nn.Module):
         self._observations, self._actions = observations, actions
         self.register_buffer("units", torch.tensor(actions.units))
         self.register_buffer("origin", torch.zeros(observations.features, dtype=torch.float64))
-        for part in (own for own in observations.parts if own.one_hot):
-            entries = np.repeat(np.arange(part.entries), part.counts)
-            values = np.arange(part.width) + (part.starts - part.offsets)[entries]
-            self.register_buffer(_table_name(part), torch.tensor(np.stack([entries, values])))
+        # Values are first cast to their space's dtype, as the host's checks do.
+        self._dtypes = {
+            part: torch.int64 if part.one_hot else torch_dtype(part.space.dtype)
+            for part in observations.parts
+        }
+        for part in observations.parts:
+            if part.one_hot:
+                entry_of_column = np.repeat(np.arange(part.entries), part.counts)
+                table = np.stack([entry_of_column, np.arange(part.width)])
+                self.register_buffer(f"columns_{part.columns.start}", torch.tensor(table))
+                self.register_buffer(f"shifts_{part.columns.start}", torch.tensor(part.shifts))
 
     def cells(self, part: ObservationPart, batch: Tensor) -> Tensor:
-        """[B, ...] of one leaf as the [B, width] that its columns hold."""
-        batch = batch.reshape(-1, part.entries)
-        if part.is_high_precision:
-            return (batch.double() - self.origin[part.columns]).float()
-        if not part.one_hot:
-            return batch if part.is_bytes else batch.float()
-        table = self.get_buffer(_table_name(part))
-        return (batch[:, table[0]].long() == table[1]).float()
+        """[B, ...] of one leaf as what its columns hold."""
+        shifts = self.get_buffer(f"shifts_{part.columns.start}") if part.one_hot else None
+        encoded = part.encode(batch.to(self._dtypes[part]), self.origin, shifts)
+        if part.one_hot:  # by comparison, as an unchecked index could be out of bounds
+            table = self.get_buffer(f"columns_{part.columns.start}")
+            encoded = encoded[:, table[0]] == table[1]
+        return encoded if part.is_bytes else encoded.float()
 
-    def write(self, observations: Any, rows: Tensor) -> None:
+    def write(self, observations: object, rows: Tensor) -> None:
         for part in self._observations.parts:
             batch = part.leaf.pick(observations).to(rows.device)
             part.cells(rows, torch.uint8).copy_(self.cells(part, batch))
 
-    def decode(self, samples: Tensor) -> Any:
-        """A batch of actions in the space's structure and dtypes."""
-        rows = formulas.in_env_units(samples.double(), *self.units)
+    def decode(self, samples: Tensor) -> object:
+        """The actions that an env gets for these samples."""
+        return self._actions.cast(formulas.in_env_units(samples.double(), *self.units), _astype)
 
-        def cast(own: Tensor, space: Any) -> Tensor:
-            own = own.round() if self._actions.rounds and space.dtype.kind != "f" else own
-            return own.reshape(-1, *space.shape).to(torch_dtype(space.dtype))
+    def flat_masks(self, masks: object, count: int) -> Tensor:
+        """As `ActionCodec.flat_masks`."""
 
-        parts = (cast(rows[:, columns], leaf.space) for leaf, columns in self._actions.parts)
-        return unflatten(self._actions.space, parts)
+        def joined(mask: object, rows: int) -> Tensor:
+            leaves = self._actions.mask_leaves(mask)
+            flags = [torch.as_tensor(leaf, device=self.units.device) for leaf in leaves]
+            return torch.cat([leaf.reshape(rows, -1) for leaf in flags], 1) != 0
+
+        try:
+            if isinstance(masks, list):
+                flags = torch.cat([joined(mask, 1) for mask in masks])
+            else:
+                flags = joined(masks, count)
+            return flags.reshape(count, self._actions.logits)
+        except (RuntimeError, ValueError, TypeError, LookupError) as error:
+            raise self._actions.bad_mask() from error
 
 
-def _table_name(part: ObservationPart) -> str:
-    return f"one_hot_{part.columns.start}"
-
-
-def torch_dtype(dtype: Any) -> torch.dtype:
+def torch_dtype(dtype: DTypeLike) -> torch.dtype:
     return torch.from_numpy(np.zeros(0, dtype)).dtype
 
 
-def to_host(tree: Any) -> Any:
-    """Copies, as envs on a device reuse their tensors."""
-    return _mapped(lambda own: own.numpy(force=True).copy() if torch.is_tensor(own) else own, tree)
+def _astype(tensor: Tensor, dtype: DTypeLike) -> Tensor:
+    return tensor.to(torch_dtype(dtype))
 
 
-def to_device(tree: Any, device: torch.device) -> Any:
-    return _mapped(lambda own: torch.as_tensor(own, device=device), tree)
+def to_host(tree: object) -> Any:
+    """The tree with arrays for its tensors. They are copies, as envs on a device reuse theirs."""
+    return _map_tree(
+        lambda leaf: leaf.numpy(force=True).copy() if isinstance(leaf, Tensor) else leaf, tree
+    )
 
 
-def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+def to_device(tree: object, device: torch.device) -> object:
+    return _map_tree(lambda leaf: torch.as_tensor(leaf, device=device), tree)
+
+
+def _map_tree(function: Callable[[object], object], tree: object) -> object:
     if isinstance(tree, Mapping):
-        return {key: _mapped(function, value) for key, value in tree.items()}
+        return {key: _map_tree(function, value) for key, value in tree.items()}
     if isinstance(tree, tuple):
-        return tuple(_mapped(function, value) for value in tree)
-    if isinstance(tree, list) or getattr(tree, "dtype", None) is np.dtype(object):
-        return [_mapped(function, value) for value in tree]
+        return tuple(_map_tree(function, value) for value in tree)
+    if isinstance(tree, list) or (isinstance(tree, np.ndarray) and tree.dtype == object):
+        return [_map_tree(function, value) for value in tree]
     return function(tree)
