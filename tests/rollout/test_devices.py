@@ -1,7 +1,7 @@
 """The GPU's code paths. Tests marked `gpu` need one; the others run the same code without."""
 
 import copy
-from functools import partial
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -9,12 +9,12 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 from helpers import ALGOS, freeze_probe_critic, randomised, trained, trainer, weights
+from torch.overrides import TorchFunctionMode
 
 import vecpg
 from vecpg.algorithms import learner as learner_module
 from vecpg.config.defaults import resolve
 from vecpg.config.devices import JobTraits, best_device
-from vecpg.engines.torch.engine import TorchEngine
 from vecpg.envs.adapters.autoreset import adapt
 from vecpg.envs.builtin.tensor_cartpole import TensorCartPole
 from vecpg.rollout.device_buffer import DeviceBuffer
@@ -82,7 +82,8 @@ def test_a_critics_group_is_kept_from_the_actor():
 
 def collected(policy, mode, device, options):
     """The same rollout in a buffer of arrays or, on a device, of tensors."""
-    policy, envs = copy.deepcopy(policy), TensorCartPole(8, 12, device or "cpu", mode)
+    policy = copy.deepcopy(policy)
+    envs = TensorCartPole(8, 12, device or "cpu", mode)
     envs._starts = lambda: torch.linspace(-0.1, 0.1, 32).reshape(4, 8).to(envs.device)
     learner = vecpg.Learner(policy, engine="torch", device=device or "cpu", **options)
     buffer = (
@@ -90,11 +91,9 @@ def collected(policy, mode, device, options):
         if device
         else vecpg.RolloutBuffer.for_policy(policy, 30, 8)
     )
-    collector = vecpg.Collector(envs, learner.actor, buffer)
     noise = np.random.default_rng(0).random(buffer.actions.shape, np.float32)
-    collector._draw_noise = lambda _: buffer.actions.__setitem__(
-        ..., torch.from_numpy(noise).to(device) if device else noise
-    )
+    buffer.draw_noise = lambda rng: torch.as_tensor(buffer.actions).copy_(torch.from_numpy(noise))
+    collector = vecpg.Collector(envs, learner.actor, buffer)
     return learner, collector.collect(), collector.episodes.take()
 
 
@@ -106,11 +105,11 @@ def test_tensors_give_the_same_targets_and_update_as_arrays(device, mode, kind):
     options = {"algo": "a2c", "critic_minibatches": 1, "memory_steps": 7}
     options |= {"truncation": "finite-horizon"} if "time_limit" in kind else {}
     results = []
-    for place in (None, device):
-        learner, buffer, episodes = collected(policy, mode, place, options)
+    for buffer_device in (None, device):
+        learner, buffer, episodes = collected(policy, mode, buffer_device, options)
         assert episodes.terminated and episodes.truncated
         targets = torch.as_tensor(learner.estimate(buffer).targets[buffer.valid]).cpu()
-        losses = [own or 0 for own in learner.update(buffer)]
+        losses = [loss or 0 for loss in learner.update(buffer)]
         shifts = learner.timeouts.overall() or ()
         results.append([targets, episodes[:5], losses, shifts, weights(learner.policy)])
     for arrays, tensors in zip(*results, strict=True):
@@ -120,7 +119,8 @@ def test_tensors_give_the_same_targets_and_update_as_arrays(device, mode, kind):
 def test_the_tensor_env_moves_as_gymnasiums_does():
     envs, env = TensorCartPole(1, device="cpu"), gym.make("CartPole-v1").unwrapped
     env.reset()
-    env.state, ended = envs.reset(seed=0)[0][0].numpy().astype(float), False
+    env.state = envs.reset(seed=0)[0][0].numpy().astype(float)
+    ended = False
     while not ended:
         expected, _, ended, *_ = env.step(1)
         *_, terminated, _, infos = envs.step(torch.ones(1, dtype=int))
@@ -137,37 +137,45 @@ def test_the_tensor_env_is_learned(device):
 
 
 @pytest.mark.parametrize("mode", TENSOR_MODES)
-@pytest.mark.parametrize(("algo", "memory"), [*((own, "none") for own in ALGOS), ("ppo", "gru")])
-def test_a_rollout_and_an_update_each_read_the_device_once(algo, memory, mode, monkeypatch):
+@pytest.mark.parametrize(
+    ("algo", "kind"),
+    [*((algo, {}) for algo in ALGOS), ("ppo", {"memory": "gru"}), ("a2c", {"time_limit": 3})],
+    ids=str,
+)
+def test_a_rollout_and_an_update_each_read_the_device_once(algo, kind, mode, monkeypatch):
     """Tensors on `meta` have no data, so the first read of one fails."""
     monkeypatch.setattr(learner_module, "checked_device", lambda _: "meta")
-    policy = vecpg.Policy(Box(-9, 9, (4,)), Discrete(2), memory=memory)
+    policy = vecpg.Policy(Box(-9, 9, (4,)), Discrete(2), **kind)
     policy.observation_normaliser.moments[0] = policy.value_normaliser.moments[0] = 1
-    learner = vecpg.Learner(policy, algo=algo, engine="torch", num_envs=4, num_steps=4)
+    options = {"truncation": "finite-horizon"} if "time_limit" in kind else {}
+    learner = vecpg.Learner(policy, algo=algo, engine="torch", num_envs=4, num_steps=4, **options)
     buffer = DeviceBuffer(policy, 4, 4, "meta")
     sampler = DeviceSampler(adapt(TensorCartPole(4, 3, "meta", mode)), learner.actor, buffer, False)
     sampler.restart(0)
-    for work, reader in [(sampler.fill, "fill"), (partial(learner.update, buffer), "read")]:
-        with pytest.raises(NotImplementedError, match="meta") as raised:
-            work()
-        assert raised.traceback[-1].name == reader
+    with pytest.raises(NotImplementedError, match="meta") as raised:
+        sampler.fill()
+    assert [frame.name for frame in raised.traceback[-2:]] == ["fill", "read"]
+    with pytest.raises(NotImplementedError, match="meta") as raised:
+        learner.update(buffer)
+    assert raised.traceback[-1].name == "read"
     assert learner.gradient_steps == (10 if algo == "ppo" else 1)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("env", ["Pendulum-v1", "vecpg/TensorCartPole-v0"])
-@pytest.mark.parametrize("algo", ["a2c", "ppo"])
-def test_the_recorded_functions_do_what_the_eager_ones_do(device, env, algo, monkeypatch):
-    options = {"algo": algo, "engine": "torch", "device": device, "vectorization": "auto"}
-    options |= {"num_steps": 4, "total_timesteps": 400, "max_episode_steps": 7}
-    eager = trained(env, **options)
-    if device == "cpu":  # where the option is refused, as it would gain nothing
-        plain = TorchEngine.__init__
-        monkeypatch.setattr(
-            TorchEngine, "__init__", lambda *a, **k: plain(*a, **k | {"graphs": True})
-        )
-    recorded = trained(env, cuda_graphs=device != "cpu", **options)
-    np.testing.assert_allclose(weights(recorded.policy), weights(eager.policy), atol=1e-4)
+def test_episodes_are_counted_without_a_second_read():
+    reads = []
+
+    class NotingReads(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in ("cpu", "tolist", "item", "__bool__", "__int__", "__float__"):
+                reads.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    options = {"env_kwargs": {"device": "cpu"}, "num_steps": 9, "max_episode_steps": 4}
+    with trainer("vecpg/TensorCartPole-v0", **options) as run:
+        with NotingReads():
+            run.collector.collect()
+        assert run.collector.episodes.take().mean_length == 4
+    assert reads == ["cpu"]
 
 
 @gpu
@@ -188,16 +196,16 @@ def test_a_run_from_a_gpu_goes_on_without_one(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "traits", "device"),
+    ("options", "traits", "device", "reason"),
     [
-        ({"algo": "ppo"}, JobTraits(1), "cpu"),
-        ({"hidden_sizes": [1024] * 3, "num_envs": 4096}, JobTraits(1), "cuda"),
-        ({"hidden_sizes": [1024] * 3, "num_envs": 4096}, JobTraits(0), "cpu"),
-        ({}, JobTraits(1, "images", images=True), "cuda"),
-        ({}, JobTraits(1, "an env of tensors", env_device="cuda:0"), "cuda"),
+        ({"algo": "ppo"}, JobTraits(1), "cpu", "small"),
+        ({"hidden_sizes": [1024] * 3, "num_envs": 4096}, JobTraits(1), "cuda", "large minibatches"),
+        ({"hidden_sizes": [1024] * 3, "num_envs": 4096}, JobTraits(0), "cpu", "no GPU"),
+        ({}, JobTraits(1, "images", images=True), "cuda", "convolutions"),
+        ({}, JobTraits(1, "an env of tensors", env_device="cuda:0"), "cuda", "the env is there"),
     ],
 )
-def test_auto_follows_its_rule(options, traits, device):
+def test_auto_follows_its_rule(options, traits, device, reason):
     config = resolve(options, traits)
     assert (config.device, config.engine) == (device, "torch" if device == "cuda" else "compiled")
-    assert best_device(config, traits)[1]
+    assert reason in best_device(replace(config, engine="auto"), traits)[1]

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from copy import copy
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium.spaces import Space
 from numpy.typing import ArrayLike
 
+from vecpg.arrays import Array
 from vecpg.config.options import check_option
 from vecpg.engines.interface import Actor, RolloutSlice
 from vecpg.envs.actions import ActionCodec
@@ -30,9 +32,10 @@ from vecpg.system.machine import require_memory
 if TYPE_CHECKING:
     from vecpg.policy.policy import Policy, Sample
 
-Allocate = Callable[[tuple[int, ...], type], Any]
+Allocate = Callable[[tuple[int, ...], type], Any]  # zeros of a shape and dtype: array or tensor
 
 ARRAYS = "observations", "actions", "log_probs", "rewards", "terminated", "truncated", "valid"
+_BYTES_PER_ROW = 11  # the log-probability, the reward and three flags
 _LEARNER_BYTES_PER_ROW = 24  # values, successors, advantages and indices
 
 
@@ -44,20 +47,36 @@ class FinalObservations(NamedTuple):
 
 
 class RolloutBuffer:
-    """Row [t, n] is env n's transition from `observations[t, n]`, if `valid[t, n]`.
+    """A rollout: row [t, n] is env n's transition from `observations[t, n]`, if `valid[t, n]`.
 
-    Observations are rows of an `ObservationCodec`, not normalised, with one more step for what
-    follows the rollout. Actions are the actor's raw samples. Rewards are the env's own. `finals`
-    holds the final observation of each row that was truncated and not terminated. Features of
-    float64 and the like are distances from `origin`, which is 0 unless they lie far from it.
+    Args:
+        num_steps: T, the steps of each env in a rollout.
+        num_envs: N, the number of envs.
+        observation_space: That of a single env.
+        action_space: That of a single env.
+        time_limit: The policy's `time_limit`, if it observes the time left.
+        allocate: Makes each array as `np.zeros` does, for instance in shared memory.
+        observation_codec: The layout of an observation's row, which `for_policy` passes.
+
+    Attributes:
+        observations: [T + 1, N, size], encoded but not normalised. The last step holds what
+            follows the rollout. Features that float32 would round are distances from `origin`,
+            which is 0 unless they lie far from it.
+        actions: [T, N, size], the actor's raw samples.
+        log_probs: [T, N], of those samples.
+        rewards: [T, N], as the envs gave them.
+        terminated: [T, N].
+        truncated: [T, N].
+        valid: [T, N], false for a step that is no transition, such as one that only reset an env.
+        finals: The final observation of each row that was truncated and not terminated.
     """
 
     def __init__(
         self,
         num_steps: int,
         num_envs: int,
-        observation_space: Space[Any],
-        action_space: Space[Any],
+        observation_space: Space[object],
+        action_space: Space[object],
         *,
         time_limit: int | None = None,
         allocate: Allocate = np.zeros,
@@ -72,37 +91,41 @@ class RolloutBuffer:
 
     def _make_arrays(self, num_steps: int, allocate: Allocate) -> None:
         self.num_steps = num_steps
-        shape, features = (num_steps, self.num_envs), self.observation_codec.size
-        self._require_room(features + self.action_codec.size)
-        self.observations = allocate((shape[0] + 1, shape[1], features), np.float32)
+        shape, size = (num_steps, self.num_envs), self.observation_codec.size
+        self._require_room(size + self.action_codec.size)
+        self.observations = allocate((num_steps + 1, self.num_envs, size), np.float32)
         self.actions = allocate((*shape, self.action_codec.size), np.float32)
         self.log_probs, self.rewards = allocate((2, *shape), np.float32)
         self.terminated, self.truncated, self.valid = allocate((3, *shape), np.bool_)
         self.origin: Origin = allocate((self.observation_codec.features,), np.float64)
         self.finals = self._no_finals = FinalObservations(
-            np.zeros(0, int), np.zeros((0, features), np.float32)
+            np.zeros(0, int), np.zeros((0, size), np.float32)
         )
-        self._added: list[FinalObservations] = []
+        self._added: list[FinalObservations] = []  # an entry for each call of `add`
 
     @staticmethod
     def for_policy(
-        policy: "Policy",
-        num_steps: int,
-        num_envs: int,
-        *,
-        allocate: Allocate = np.zeros,
+        policy: "Policy | Actor", num_steps: int, num_envs: int, *, allocate: Allocate = np.zeros
     ) -> "RolloutBuffer":
-        """With room for the policy's masks, memory and time left."""
-        spaces, observation_codec = (
-            (policy.observation_space, policy.action_space),
-            policy.observation_codec,
-        )
+        """Make a buffer with room for a policy's masks, memory and time left.
+
+        Args:
+            policy: The policy that will act and learn, or its actor.
+            num_steps: The steps of each env in a rollout.
+            num_envs: The number of envs.
+            allocate: Makes each array as `np.zeros` does.
+
+        Returns:
+            An empty buffer.
+        """
+        codec = policy.observation_codec
+        spaces = codec.space, policy.action_codec.space
         return RolloutBuffer(
-            num_steps, num_envs, *spaces, allocate=allocate, observation_codec=observation_codec
+            num_steps, num_envs, *spaces, allocate=allocate, observation_codec=codec
         )
 
     @property
-    def images(self) -> dict[str, Any]:
+    def images(self) -> dict[str, np.ndarray]:
         """Views of the observations' pixels, by name, as [T + 1, N, ...] in their own dtype."""
         return {
             part.leaf.name: part.cells(self.observations).reshape(
@@ -113,40 +136,38 @@ class RolloutBuffer:
 
     def add(
         self,
-        observations: Any,
+        observations: object,
         sample: "Sample",
         rewards: ArrayLike,
         terminated: ArrayLike,
         truncated: ArrayLike,
-        next_observations: Any,
+        next_observations: object,
         *,
         valid: ArrayLike = True,
-        steps_left: Any = None,
+        steps_left: ArrayLike | None = None,
     ) -> None:
-        """Store one step of a user's own loop. After `num_steps` calls the next starts afresh.
+        """Store one step of your own loop. After `num_steps` calls the next starts a new rollout.
 
-        `next_observations` are the true successors: where an episode ended, its final observation.
-        `valid` is false for a step that only reset an env.
+        Args:
+            observations: What the envs acted on: a batch, or a list with one for each env.
+            sample: The result of `policy.sample` for them.
+            rewards: One for each env.
+            terminated: A flag for each env.
+            truncated: A flag for each env.
+            next_observations: The true successors: where an episode ended, its final observation.
+            valid: False for each env that this step only reset.
+            steps_left: What `policy.sample` was given, for a policy that observes the time left.
         """
         try:
             checked_column(sample.log_probs, self.num_envs, "samples")
             rewards = checked_column(rewards, self.num_envs, "rewards")
             terminated = checked_column(terminated, self.num_envs, "flags")
             truncated = checked_column(truncated, self.num_envs, "flags")
-        except BadEnvOutput as misfit:
-            raise InputError(f"got {misfit}") from None
+        except BadEnvOutput as error:
+            raise InputError(f"got {error}") from None
+        self._check_sample(sample)
         codec = self.observation_codec
-        if sample.masks.shape[1] != codec.mask_size:
-            raise InputError(
-                "the sample was drawn with a mask, which this buffer has no room for. Make the "
-                "Policy with masked=True, and the buffer with RolloutBuffer.for_policy."
-                if sample.masks.shape[1]
-                else "this buffer holds masks, and the sample was drawn without one"
-            )
-        if sample.states[0].shape[1] != codec.state_size:
-            raise InputError(
-                "the policy's memory does not fit this buffer: use RolloutBuffer.for_policy"
-            )
+        state, next_state = sample.states
         if len(self._added) == self.num_steps:
             self._added = []
         step = len(self._added)
@@ -155,24 +176,25 @@ class RolloutBuffer:
             self.move_origin(sample.origin)
         rows = self.observations[step]
         rows[...] = codec.encode(observations, self.num_envs, self.origin, steps_left)
-        rows[:, codec.mask], rows[:, codec.state] = sample.masks, sample.states[0]
+        rows[:, codec.mask], rows[:, codec.state] = sample.masks, state
         self.actions[step], self.log_probs[step] = sample.raw_actions, sample.log_probs
         self.valid[step], self.rewards[step] = valid, np.where(valid, rewards, 0)
         self.terminated[step] = np.logical_and(terminated, valid)
         self.truncated[step] = np.logical_and(truncated, valid)
 
-        needed = (self.valid[step] > self.terminated[step]).nonzero()[0]
-        successors = self.observations[step + 1]
-        successors[...] = 0
-        left = (
-            None if steps_left is None else np.broadcast_to(steps_left, self.num_envs)[needed] - 1
-        )
+        needed = np.flatnonzero(self.valid[step] & ~self.terminated[step])  # to bootstrap from
+        if steps_left is not None:
+            steps_left = np.broadcast_to(steps_left, self.num_envs)[needed] - 1
         if isinstance(next_observations, list):
             chosen = [next_observations[env] for env in needed]
         else:
-            chosen = map_leaves(codec.space, lambda own: np.asarray(own)[needed], next_observations)
-        successors[needed] = codec.encode(chosen, len(needed), self.origin, left)
-        successors[:, codec.state] = sample.states[1]
+            chosen = map_leaves(
+                codec.space, lambda batch: np.asarray(batch)[needed], next_observations
+            )
+        successors = self.observations[step + 1]
+        successors[...] = 0
+        successors[needed] = codec.encode(chosen, len(needed), self.origin, steps_left)
+        successors[:, codec.state] = next_state
         timed_out = needed[self.truncated[step, needed]]
         self._added.append(
             FinalObservations(step * self.num_envs + timed_out, successors[timed_out])
@@ -180,37 +202,56 @@ class RolloutBuffer:
         if len(self._added) == self.num_steps:
             self.set_finals(self._added)
 
+    def _check_sample(self, sample: "Sample") -> None:
+        mask_size = sample.masks.shape[1]
+        if mask_size != self.observation_codec.mask_size:
+            raise InputError(
+                "the sample was drawn with a mask, which this buffer has no room for. Make the "
+                "Policy with masked=True, and the buffer with RolloutBuffer.for_policy."
+                if mask_size
+                else "this buffer holds masks, and the sample was drawn without one"
+            )
+        if sample.states[0].shape[1] != self.observation_codec.state_size:
+            raise InputError(
+                "the policy's memory does not fit this buffer: use RolloutBuffer.for_policy"
+            )
+
     def require_fit(self, actor: Actor) -> None:
-        """The kernels check no bounds, so this must come before any of them."""
-        own, theirs = self.action_codec.space, actor.action_codec.space
+        """Raise unless the actor has this buffer's layout. The kernels check no bounds."""
+        space, actor_space = self.action_codec.space, actor.action_codec.space
         # Comparing spaces is slow, and most often they are one object.
         if self.observation_codec.signature != actor.observation_codec.signature or (
-            own is not theirs and own != theirs
+            space is not actor_space and space != actor_space
         ):
             raise InputError(
-                f"the buffer has rows of {self.observation_codec.size} and {own}, the policy of "
-                f"{actor.observation_codec.size} and {theirs}. Make the buffer with the policy's "
-                "spaces and time_limit, or with RolloutBuffer.for_policy."
+                f"the buffer has rows of {self.observation_codec.size} and {space}, the policy of "
+                f"{actor.observation_codec.size} and {actor_space}. Make the buffer with the "
+                "policy's spaces and time_limit, or with RolloutBuffer.for_policy."
             )
+
+    def draw_noise(self, rng: np.random.Generator) -> None:
+        """Fill `actions` with the noise that an actor turns into samples."""
+        self.action_codec.draw_noise(rng, self.actions)
 
     def move_origin(self, origin: Origin) -> None:
         """Measure high-precision features from another origin, also in the stored rows."""
-        codec = self.observation_codec
         if (
-            codec.has_high_precision
+            self.observation_codec.has_high_precision
             and origin.shape == self.origin.shape
             and (origin != self.origin).any()
         ):
-            shift = self._like_rows(self.origin - origin)
-            self.observations[..., : codec.features] += shift
-            if self._owns_finals():
-                self.finals.observations[:, : codec.features] += shift
+            self._shift_features(self.origin - origin)
             self.origin[...] = origin
+
+    def _shift_features(self, shift: Origin) -> None:
+        self.observations[..., : len(shift)] += shift
+        self.finals.observations[:, : len(shift)] += shift
 
     def joined(self, parts: Sequence[Self]) -> Self:
         """A new buffer with the steps of `parts`, each of which goes on from the one before."""
-        whole, starts = copy(self), np.cumsum([0, *(part.num_steps for part in parts)]).tolist()
-        whole._make_arrays(starts.pop(), self.zeros)
+        *starts, num_steps = accumulate((part.num_steps for part in parts), initial=0)
+        whole = copy(self)
+        whole._make_arrays(num_steps, self.zeros)
         whole.origin[...] = self.origin
         for start, part in zip(starts, parts, strict=True):
             for name in ARRAYS:
@@ -219,22 +260,20 @@ class RolloutBuffer:
         whole._join_finals(parts, [start * self.num_envs for start in starts])
         return whole
 
-    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Any:
+    def zeros(self, shape: tuple[int, ...], dtype: type) -> Array:
+        """Zeros of the same kind as this buffer's arrays."""
         return np.zeros(shape, dtype)
 
     def _join_finals(self, parts: Sequence[Self], first_rows: list[int]) -> None:
-        pairs = zip((part.finals for part in parts), first_rows, strict=True)
         self.set_finals(
-            [FinalObservations(rows + first, observations) for (rows, observations), first in pairs]
+            [
+                part.finals._replace(rows=part.finals.rows + first_row)
+                for part, first_row in zip(parts, first_rows, strict=True)
+            ]
         )
 
-    def _like_rows(self, array: Any) -> Any:
-        return array
-
-    def _owns_finals(self) -> bool:
-        return True
-
     def set_finals(self, parts: Sequence[FinalObservations]) -> None:
+        """Make `finals` from its parts, sorted by row."""
         self.finals = self._no_finals
         if parts:
             rows, observations = map(np.concatenate, zip(*parts, strict=True))
@@ -242,6 +281,7 @@ class RolloutBuffer:
             self.finals = FinalObservations(rows[order], observations[order])
 
     def slice_for(self, envs: slice) -> RolloutSlice:
+        """What an actor needs to act for these envs."""
         size = self.action_codec.size
         env_actions = unshared_zeros((envs.stop - envs.start) * size, np.float64).reshape(-1, size)
         arrays = self.observations, self.actions, self.log_probs
@@ -250,7 +290,8 @@ class RolloutBuffer:
     def checked_rows(self) -> tuple[RowIndices, int]:
         """The rows of the flattened observations that need a value, and how many are valid.
 
-        The valid rows come first, then the observations that follow the rollout.
+        The valid rows come first, then the observations that follow the rollout. If any of them
+        is not finite, this raises.
         """
         if 0 < len(self._added) < self.num_steps:
             raise InputError(f"the buffer holds {len(self._added)} of its {self.num_steps} steps")
@@ -258,10 +299,14 @@ class RolloutBuffer:
         codec = self.observation_codec
         count = _list_valid(self.observations, codec.float_columns, self.rewards, self.valid, rows)
         if count < 0:
-            step, env = divmod(-count - 1, self.num_envs)
-            observed = step < self.num_steps and codec.are_finite(self.observations[step, env])
-            raise not_finite(env, "a reward" if observed else "an observation")
+            raise self.bad_row_error(-1 - count)
         return rows[:count], count - self.num_envs
+
+    def bad_row_error(self, row: int) -> EnvError:
+        """The error for row `step * N + env`, whose observation or reward is not finite."""
+        step, env = divmod(row, self.num_envs)
+        is_observation_finite = self.observation_codec.are_finite(self.observations[step, env])
+        return not_finite(env, "a reward" if is_observation_finite else "an observation")
 
     def fault_in_finals(self, timed_out: Any) -> EnvError | None:
         """Why the rows that timed out cannot bootstrap, if they cannot."""
@@ -274,8 +319,8 @@ class RolloutBuffer:
             return not_finite(rows[finite.argmin()] % self.num_envs, "a final observation")
         return None
 
-    def _require_room(self, numbers_per_row: int) -> None:
-        require_room(self.num_steps, self.num_envs, numbers_per_row)
+    def _require_room(self, floats_per_row: int) -> None:
+        require_room(self.num_steps, self.num_envs, floats_per_row)
 
 
 def flat(array: Any) -> Any:
@@ -283,10 +328,11 @@ def flat(array: Any) -> Any:
     return array.reshape(-1, array.shape[-1])
 
 
-def require_room(num_steps: int, num_envs: int, numbers_per_row: int) -> None:
+def require_room(num_steps: int, num_envs: int, floats_per_row: int) -> None:
+    """Raise unless such a buffer fits into memory, with what the learner adds to it."""
     rows = (num_steps + 1) * num_envs
     what = f"a rollout buffer for {num_steps:,} steps of {num_envs:,} envs"
-    size = rows * (4 * numbers_per_row + 11 + _LEARNER_BYTES_PER_ROW)
+    size = rows * (4 * floats_per_row + _BYTES_PER_ROW + _LEARNER_BYTES_PER_ROW)
     require_memory(size, what, "--num-steps or --num-envs")
     if rows >= 2**31:
         raise InputError(
@@ -295,16 +341,16 @@ def require_room(num_steps: int, num_envs: int, numbers_per_row: int) -> None:
 
 
 @helper
-def _is_finite(observations: Floats3D, step: int, env: int, numbers: int) -> bool:
+def _is_finite(observations: Floats3D, step: int, env: int, columns: int) -> bool:
     finite = True
-    for feature in range(numbers):
-        finite &= abs(observations[step, env, feature]) < math.inf
+    for column in range(columns):
+        finite &= abs(observations[step, env, column]) < math.inf
     return finite
 
 
 @kernel
 def _list_valid(
-    observations: Floats3D, numbers: int, rewards: Floats2D, valid: Flags2D, rows: RowIndices
+    observations: Floats3D, columns: int, rewards: Floats2D, valid: Flags2D, rows: RowIndices
 ) -> int:
     """Fill `rows` and return their count, or -1 minus the first row that is not finite."""
     steps, envs = valid.shape
@@ -314,7 +360,7 @@ def _list_valid(
             if step == steps or valid[step, env]:
                 rows[count] = step * envs + env
                 reward = rewards[step, env] if step < steps else 0.0
-                if not (math.isfinite(reward) and _is_finite(observations, step, env, numbers)):
+                if not (math.isfinite(reward) and _is_finite(observations, step, env, columns)):
                     return -1 - (step * envs + env)
                 count += 1
     return count

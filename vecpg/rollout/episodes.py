@@ -7,10 +7,15 @@ import numpy as np
 from vecpg.envs.infos import InfoSums
 from vecpg.kernels.jit import Doubles, Doubles2D, Flags2D, Floats2D, kernel
 from vecpg.rollout.buffer import RolloutBuffer
-from vecpg.rollout.samplers.host import SamplerOutput
+from vecpg.rollout.samplers.interface import Outcomes
 from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup
+from vecpg.system.files import are_numbers, require
 
+# The entries of the totals, and the columns for running episodes.
 _STEPS, _TERMINATED, _TRUNCATED, _RETURNS, _LENGTHS = range(5)
+_RETURN, _LENGTH = range(2)
+
+EpisodeSums = tuple[list[float], InfoSums]  # the totals and the infos, as a checkpoint has them
 
 
 class EpisodeSummary(NamedTuple):
@@ -25,54 +30,77 @@ class EpisodeSummary(NamedTuple):
 
 
 class EpisodeStatistics:
+    """Counts the steps and the episodes of the rollouts that a collector fills."""
+
     def __init__(self, num_envs: int) -> None:
-        self._running = np.zeros((num_envs, 2))  # the return and the length so far
-        self._totals, self._info_sums = np.zeros(5), InfoSums()
+        self._running = np.zeros((num_envs, 2))
+        self._totals = np.zeros(5)
+        self._info_sums = InfoSums()
 
     @property
     def steps(self) -> int:
         """Transitions since the last `take`."""
         return int(self._totals[_STEPS])
 
-    def record(self, buffer: RolloutBuffer, output: SamplerOutput) -> None:
-        self._info_sums.merge(output.info_sums)
-        if output.totals is None:
-            flags = buffer.terminated, buffer.truncated, buffer.valid
-            _record(buffer.rewards, *flags, self._running, self._totals)
-        else:
-            self._totals += output.totals
+    def record(self, rollout: RolloutBuffer | Outcomes, info_sums: InfoSums) -> None:
+        self._info_sums.merge(info_sums)
+        flags = rollout.terminated, rollout.truncated, rollout.valid
+        _count_episodes(rollout.rewards, *flags, self._running, self._totals)
 
     def drop_running(self) -> None:
         self._running[...] = 0
 
-    def state(self, process_group: ProcessGroup) -> tuple[list[float], InfoSums]:
+    def state(self, process_group: ProcessGroup = SINGLE_PROCESS) -> EpisodeSums:
+        """The sums since the last `take`, over the group's ranks."""
         totals, info_sums = np.zeros(5), InfoSums()
-        for own_totals, own_tally in process_group.all_gather((self._totals, self._info_sums)):
-            totals += own_totals
-            info_sums.merge(own_tally)
+        for rank_totals, rank_infos in process_group.all_gather((self._totals, self._info_sums)):
+            totals += rank_totals
+            info_sums.merge(rank_infos)
         return totals.tolist(), info_sums
 
-    def mark(self) -> tuple[list[float], InfoSums]:
-        """This rank's `state`."""
+    def mark(self) -> EpisodeSums:
+        """This rank's `state`, quickly enough to be taken before every rollout."""
         return self._totals.tolist(), InfoSums(self._info_sums)
 
-    def restore(self, state: tuple[list[float], InfoSums]) -> None:
-        self._totals[:], self._info_sums = state[0], InfoSums(state[1])
+    def restore(self, state: EpisodeSums) -> None:
+        totals, info_sums = state
+        self._totals[:] = totals
+        self._info_sums = InfoSums(info_sums)
 
     def take(self, process_group: ProcessGroup = SINGLE_PROCESS) -> EpisodeSummary:
-        """Summarise all that the team's ranks recorded since the last call."""
-        totals, info_sums = self.state(process_group)
-        self._totals[:], self._info_sums = 0, InfoSums()
-        steps, terminated, truncated, returns, lengths = totals
-        count = terminated + truncated
-        means = (returns / count, lengths / count) if count else (None, None)
-        return EpisodeSummary._make(
-            [int(steps), int(terminated), int(truncated), *means, info_sums.means()]
+        """Summarise the rollouts since the last call, and start counting afresh.
+
+        Args:
+            process_group: The ranks to sum over; by default this process alone.
+
+        Returns:
+            The numbers of steps and of ended episodes, and those episodes' means.
+        """
+        (steps, terminated, truncated, returns, lengths), info_sums = self.state(process_group)
+        self._totals[:] = 0
+        self._info_sums = InfoSums()
+        episodes = terminated + truncated
+        return EpisodeSummary(
+            int(steps),
+            int(terminated),
+            int(truncated),
+            returns / episodes if episodes else None,
+            lengths / episodes if episodes else None,
+            info_sums.means(),
         )
 
 
+def check_episode_sums(state: EpisodeSums) -> None:
+    """Check sums that were read from a file."""
+    totals, info_sums = state
+    require(len(totals) == 5 and are_numbers(*totals), "the episode counts")
+    require(are_numbers(*totals[:_RETURNS], least=0), "the episode counts")
+    for total, count in info_sums.values():
+        require(are_numbers(total) and are_numbers(count, least=1), "the sums of infos")
+
+
 @kernel
-def _record(
+def _count_episodes(
     rewards: Floats2D,
     terminated: Flags2D,
     truncated: Flags2D,
@@ -86,11 +114,11 @@ def _record(
             if not valid[step, env]:
                 continue
             steps += 1
-            running[env, 0] += rewards[step, env]
-            running[env, 1] += 1
+            running[env, _RETURN] += rewards[step, env]
+            running[env, _LENGTH] += 1
             if terminated[step, env] or truncated[step, env]:
                 totals[_TERMINATED if terminated[step, env] else _TRUNCATED] += 1
-                totals[_RETURNS] += running[env, 0]
-                totals[_LENGTHS] += running[env, 1]
-                running[env, 0] = running[env, 1] = 0
+                totals[_RETURNS] += running[env, _RETURN]
+                totals[_LENGTHS] += running[env, _LENGTH]
+                running[env, _RETURN] = running[env, _LENGTH] = 0
     totals[_STEPS] += steps

@@ -18,6 +18,7 @@ from vecpg.envs.isolation.shared_state import SharedState
 from vecpg.envs.observations import image_axes
 from vecpg.envs.source import EnvSource
 from vecpg.errors import InputError
+from vecpg.rollout.samplers.interface import SelfSamplingEnvs
 from vecpg.rollout.workers.placement import named_workers, place
 from vecpg.rollout.workers.pool import WorkerPool
 
@@ -30,54 +31,66 @@ _MIN_NATIVE_ENVS_PER_CORE = 8
 
 
 class Opened(NamedTuple):
-    envs: Any
+    """A run's envs, and what was chosen about them."""
+
+    envs: Any  # a VectorAdapter, EnvGroup, WorkerPool or CompiledEnvs
     config: Config  # with each choice about the envs made
     reason: str | None = None  # why they stay in this process, though workers would be faster
-    state: SharedState | None = None  # workers or a twin are right as long as this stays as it is
+    state: SharedState | None = None  # workers or a twin are valid while this is unchanged
 
 
-def open_envs(env: Any, config: Config, in_loop: bool, has_user_modules: bool) -> Opened:
-    """From a source or a vector env. `in_loop`: the caller's code runs between reports."""
+def open_envs(env: object, config: Config, in_loop: bool, has_user_modules: bool) -> Opened:
+    """Open the envs of an `EnvSource`, or adapt the user's vector env.
+
+    `in_loop` says that the caller's code runs between reports, and may change what the envs see.
+    """
     if not isinstance(env, EnvSource):
         envs = adapt(env, config.autoreset, None, config.timeout_key, config.action_masks)
         return Opened(envs, replace(config, vectorization=kind_of(env), autoreset=envs.mode))
     config = _with_path(env, config)
-    path, workers = config.vectorization, min(config.num_workers or config.cores, config.num_envs)
+    path = config.vectorization
     if path == "workers" and config.engine == "compiled":  # once here, and not in each fork
         for module in ("vecpg.engines.compiled.actor", "vecpg.rollout.samplers.host"):
             import_module(module)
     if path == "workers" and config.auto_sampling:
-        if workers == 1:  # one worker would only take turns with us
-            return Opened(*_open(env, replace(config, num_workers=0)))
+        workers = _worker_count(config)
+        if workers == 1:  # one worker would only take turns with this process
+            return _open(env, replace(config, num_workers=0))
         placed = place(env, config.num_envs, workers, in_loop, has_user_modules)
         config = replace(config, num_workers=0 if placed.reason else workers)
         return Opened(placed.envs, config, placed.reason, placed.state)
     may_be_twin = path == "compiled" or (path == "native" and config.auto_sampling)
-    state = (
-        twins.shared_state_of_twin(env) if in_loop and may_be_twin and twins.has_twin(env) else None
-    )
-    return Opened(*_open(env, config), None, state)
+    state = None
+    if in_loop and may_be_twin and twins.has_twin(env):
+        state = twins.shared_state_of_twin(env)
+    return _open(env, config)._replace(state=state)
+
+
+def _worker_count(config: Config) -> int:
+    return min(config.num_workers or config.cores, config.num_envs)
 
 
 def _with_path(source: EnvSource, config: Config) -> Config:
+    """The config with a `vectorization` other than "auto"."""
     if config.vectorization == "auto" and config.num_workers is not None:
         return replace(config, vectorization="workers", auto_sampling=False)
-    is_stale = config.auto_sampling and config.vectorization in ("compiled", "native")
-    if is_stale and twins.is_patched(source):  # since auto chose that path
+    auto_chose_twin = config.auto_sampling and config.vectorization in ("compiled", "native")
+    if auto_chose_twin and twins.is_patched(source):  # the twin no longer matches the env
         config = replace(config, vectorization="auto", autoreset=None)
     if config.vectorization != "auto":
         return config
     return replace(config, vectorization=_fastest_path(source, config), auto_sampling=True)
 
 
-def kind_of(envs: Any) -> str:
+def kind_of(envs: object) -> str:
+    """The `vectorization` that describes a vector env that the user made."""
     if isinstance(base_of(envs), SyncVectorEnv):
         return "sync"
     return "async" if isinstance(base_of(envs), AsyncVectorEnv) else "native"
 
 
 def _fastest_path(source: EnvSource, config: Config) -> str:
-    """By rule and never by timing, so that the same command gives the same weights."""
+    """Choose by rule and never by timing, so that the same command gives the same weights."""
     if source.prefers_native:
         return "native"
     if config.autoreset:
@@ -85,41 +98,46 @@ def _fastest_path(source: EnvSource, config: Config) -> str:
     definition = config.engine == "compiled" and (source.definition or twins.twin_of(source))
     if definition and not image_axes(definition.observation_space):
         return "compiled"
+    min_steps = _MIN_STEPS_FOR_WORKERS * (1 if config.engine == "compiled" else 4)
     workers_pay = (
-        config.total_timesteps >= _MIN_STEPS_FOR_WORKERS * (1 if config.engine == "compiled" else 4)
+        config.total_timesteps >= min_steps
         and config.num_envs * config.num_steps >= _MIN_ROLLOUT_FOR_WORKERS
     )
-    least_native = _MIN_NATIVE_ENVS_PER_CORE * (min(config.cores, 4) if workers_pay else 1)
+    min_native_envs = _MIN_NATIVE_ENVS_PER_CORE * (min(config.cores, 4) if workers_pay else 1)
     is_as_registered = not (source.is_changed or twins.is_patched(source))
-    if vector.has_native(source) and is_as_registered and config.num_envs >= least_native:
+    if vector.has_native(source) and is_as_registered and config.num_envs >= min_native_envs:
         return "native"
     return "workers" if workers_pay else "sync"
 
 
-def _open(source: EnvSource, config: Config) -> tuple[Any, Config]:
+def _open(source: EnvSource, config: Config) -> Opened:
     path, num_envs = config.vectorization, config.num_envs
     _refuse_ignored(config, "autoreset", "sync", "async", "native")
     _refuse_ignored(config, "num_workers", "workers")
     if path == "workers" and config.num_workers == 0:
-        return EnvGroup.made(source, range(num_envs)), config
+        return Opened(EnvGroup.made(source, range(num_envs)), config)
     if path == "workers":
-        workers = min(config.num_workers or config.cores, num_envs)
-        return named_workers(source, num_envs, workers), replace(config, num_workers=workers)
+        workers = _worker_count(config)
+        return Opened(
+            named_workers(source, num_envs, workers), replace(config, num_workers=workers)
+        )
     if path == "compiled":
-        return _open_compiled(source, config), config
+        return Opened(_open_compiled(source, config), config)
     if path == "native":
         envs = vector.build_native(source, num_envs, config.autoreset, config.cores)
-        return envs, replace(config, autoreset=envs.mode)
-    config = replace(config, autoreset=(mode := config.autoreset or "same-step"))
+        return Opened(envs, replace(config, autoreset=envs.mode))
+    mode = config.autoreset or "same-step"
+    config = replace(config, autoreset=mode)
     if path == "sync":
-        return vector.build_sync(source, num_envs, mode), config
+        return Opened(vector.build_sync(source, num_envs, mode), config)
     vector.require_few_processes(num_envs)
-    with closing(WorkerPool(source, 1, 1, FORKS)) as scout:  # a simulator may start only once here
-        description = scout.description
-    return vector.build_async(source, num_envs, mode, description), config
+    # The spaces come from a short-lived worker, as a simulator may start only once per process.
+    with closing(WorkerPool(source, 1, 1, FORKS)) as pool:
+        description = pool.description
+    return Opened(vector.build_async(source, num_envs, mode, description), config)
 
 
-def _open_compiled(source: EnvSource, config: Config) -> Any:
+def _open_compiled(source: EnvSource, config: Config) -> SelfSamplingEnvs:
     if config.engine != "compiled":
         raise InputError("--vectorization compiled needs --engine compiled: a plain MLP on the CPU")
     definition = source.definition or twins.twin_of(source)
@@ -135,6 +153,7 @@ def _open_compiled(source: EnvSource, config: Config) -> Any:
 
 
 def _refuse_ignored(config: Config, name: str, *paths: str) -> None:
+    """Raise if the option `name` is set, though only other `paths` use it."""
     if getattr(config, name) is not None and config.vectorization not in paths:
         raise InputError(
             f"--vectorization {config.vectorization} would ignore {flag(name)}. Leave it out, or "

@@ -1,9 +1,6 @@
 """The step loop for envs that live on a device. It reads from the device once per rollout."""
 
-from collections.abc import Mapping
-from functools import partial
-from numbers import Real
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,27 +11,42 @@ from vecpg.engines.torch.placement import upload
 from vecpg.envs.adapters import other_libraries
 from vecpg.envs.adapters.autoreset import VectorAdapter
 from vecpg.envs.checks import BadEnvOutput
-from vecpg.envs.infos import FINAL_KEYS, InfoSums, info_entry, scalar_entries
-from vecpg.envs.spaces import leaves, map_leaves
-from vecpg.envs.tensors import TensorCodec
-from vecpg.errors import (
-    EnvError,
-    InputError,
-    diverged,
-    missing_final_observation,
-    no_action_allowed,
-    not_finite,
-    time_limit_exceeded,
-)
+from vecpg.envs.infos import FINAL_KEYS, InfoSums, info_entry
+from vecpg.envs.spaces import map_leaves
+from vecpg.envs.tensors import TensorCodec, to_host
+from vecpg.errors import InputError, missing_final_observation, not_finite, time_limit_exceeded
 from vecpg.policy.networks import torch_threads
 from vecpg.rollout.buffer import FinalObservations, flat
 from vecpg.rollout.device_buffer import DeviceBuffer
+from vecpg.rollout.samplers.checks import (
+    bad_action_error,
+    restart_countdowns,
+    warn_of_early_truncation,
+)
 from vecpg.rollout.samplers.device_checks import DeviceCheck
-from vecpg.rollout.samplers.host import SamplerOutput, warn_of_early_truncation
+from vecpg.rollout.samplers.interface import Outcomes, SamplerOutput
+from vecpg.rollout.samplers.readback import Readback
+
+
+class _FirstErrors(NamedTuple):
+    """Where each kind of error first occurred in a rollout, or -1."""
+
+    # Envs:
+    bad_values: list[np.ndarray]  # for each check of the observations
+    truncated_early: np.ndarray
+    past_time_limit: np.ndarray
+    # Rows of the flattened rollout, where something is not finite:
+    bad_action: np.ndarray
+    bad_row: np.ndarray  # an observation or a reward
+    bad_final: np.ndarray
 
 
 class DeviceSampler:
-    """Where the host's loop branches on an episode's end, this one selects by flags."""
+    """Fills a `DeviceBuffer` without waiting for the device.
+
+    Where the host's loop branches, this one selects by flags. Where the host's loop raises, this
+    one raises the same error at the rollout's end.
+    """
 
     def __init__(
         self, envs: VectorAdapter, actor: TorchActor, buffer: DeviceBuffer, whole_episodes: bool
@@ -42,211 +54,184 @@ class DeviceSampler:
         if envs.mode == "disabled":
             raise InputError("an env on a device must reset itself, in same-step or next-step mode")
         self._envs, self._buffer, self._whole_episodes = envs, buffer, whole_episodes
-        self._observation_codec, self._draw = buffer.observation_codec, actor.drawing()
-        self._codec = TensorCodec(self._observation_codec, buffer.action_codec).to(buffer.device)
-        self._threads, self._finals = actor.threads(buffer.num_envs), None
-        checks = [
-            part.check for part in self._observation_codec.parts
-        ] + self._observation_codec.unused
+        self._is_next_step = envs.mode == "next-step"
+        self._draw = actor.drawing()
+        self._threads = actor.threads(buffer.num_envs)
+        self._codec = codec = buffer.observation_codec
+        self._tensor_codec = TensorCodec(codec, buffer.action_codec).to(buffer.device)
+        checks = [part.check for part in codec.parts] + codec.unused
         self._checks = [DeviceCheck(check, buffer) for check in checks]
+        self._readback = Readback(buffer.device)
+        # [T, N, size]. In same-step mode it is allocated when the env first gives one.
+        self._finals: Tensor | None = buffer.observations[1:] if self._is_next_step else None
 
     def restart(self, seed: int | None) -> None:
-        buffer, row = self._buffer, self._buffer.observations[-1]
+        buffer = self._buffer
+        # Envs whose next step only resets them, and envs that have played their whole episode.
         self._resetting, self._finished = buffer.zeros((2, buffer.num_envs), bool)
-        self._running = buffer.zeros((2, buffer.num_envs), np.float64)  # return and length so far
-        self._steps_left = self._running[0] + (self._observation_codec.time_limit or 0)
-        row.zero_()
-        self._follow_origin()
-        self._observe(*self._envs.raw_reset(seed), row, ~self._finished)
-
-    def draw_noise(self, rng: np.random.Generator) -> None:
-        noise, choices = self._buffer.actions, len(self._buffer.action_codec.groups)
-        seed, device = int(rng.integers(2**63)), self._buffer.device
-        generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
-        noise[..., :choices].uniform_(generator=generator)
-        noise[..., choices:].normal_(generator=generator)
+        self._steps_left = buffer.zeros((buffer.num_envs,), float) + (self._codec.time_limit or 0)
+        self._upload_origin()
+        observations, infos = self._envs.raw_reset(seed)
+        self._observe(observations, infos, buffer.observations[-1].zero_(), None)
 
     def fill(self) -> SamplerOutput:
-        buffer = self._buffer
-        self._lacking, self._overran, self._cut_short = buffer.zeros((3, buffer.num_envs), bool)
-        self._sums: dict[str, Tensor] = {}
-        self._follow_origin()
+        buffer, readback = self._buffer, self._readback
+        self._truncated_early, self._past_time_limit = buffer.zeros((2, buffer.num_envs), bool)
+        self._has_final = np.full(buffer.valid.shape, self._is_next_step)
+        self._upload_origin()
         with torch.no_grad(), torch_threads(self._threads):
-            for step in range(buffer.num_steps):
-                self._step(step)
-            faults = self._faults()
-            searched = ~self._finished, self._cut_short, *(flags for flags, _ in faults)
-            firsts = [flags.byte().argmax().where(flags.any(), -1)[None] for flags in searched]
-            numbers = torch.cat([self._episodes(), *firsts, *self._sums.values()]).tolist()
-        return self._harvest(numbers, [error for _, error in faults])
+            step_infos = [self._step(step) for step in range(buffer.num_steps)]
+            outcomes = Outcomes._make(
+                readback.array(getattr(buffer, name)) for name in Outcomes._fields
+            )
+            first_errors = self._find_errors()
+            readback.read()
+        if self._finals is not None:
+            buffer.finals = FinalObservations(None, flat(self._finals))
+        self._raise_errors(first_errors, outcomes)
+        info_sums = InfoSums()
+        for infos, ended in zip(step_infos, outcomes.terminated | outcomes.truncated, strict=True):
+            if infos and ended.any():
+                info_sums.add_batch(infos, ended)
+        return SamplerOutput(None, info_sums, outcomes)
 
-    def _follow_origin(self) -> None:
-        if self._observation_codec.has_high_precision:
-            upload(torch.from_numpy(self._buffer.origin), self._codec.origin)
+    def _upload_origin(self) -> None:
+        if self._codec.has_high_precision:
+            upload(torch.from_numpy(self._buffer.origin), self._tensor_codec.origin)
 
-    def _step(self, step: int) -> None:
-        buffer, observation_codec = self._buffer, self._observation_codec
+    def _step(self, step: int) -> object:
+        """Play one step. Return its infos, which can be used once they have been read back."""
+        buffer, codec = self._buffer, self._codec
         samples, log_probs, state = self._draw(buffer.observations[step], buffer.actions[step])
         buffer.actions[step], buffer.log_probs[step] = samples, log_probs
-        seen, rewards, *flags, infos = self._envs.raw_step(self._codec.decode(samples))
-        terminated, truncated = self._flags(flags[0], flags[1], infos)
-        valid, ended = ~(self._resetting | self._finished), terminated | truncated
-        buffer.valid[step], buffer.rewards[step] = valid, self._column(rewards).where(valid, 0)
+        actions = self._tensor_codec.decode(samples)
+        observations, rewards, terminated, truncated, infos = self._envs.raw_step(actions)
+        terminated, truncated = self._flags(terminated, truncated, infos)
+        ended = terminated | truncated
+        buffer.valid[step] = valid = ~(self._resetting | self._finished)
+        buffer.rewards[step] = self._column(rewards).where(valid, 0)
         buffer.terminated[step], buffer.truncated[step] = terminated & valid, truncated & valid
-        if observation_codec.time_limit:
-            self._cut_short |= (truncated > terminated) & valid & (self._steps_left > 1)
-            self._steps_left = (self._steps_left - valid.double()).masked_fill(
-                ended, observation_codec.time_limit
-            )
-            self._overran |= self._steps_left == 0
+        if codec.time_limit:
+            self._steps_left -= valid.double()
+            flags = buffer.terminated[step], buffer.truncated[step]
+            unused_steps = restart_countdowns(self._steps_left, *flags, codec.time_limit)
+            self._truncated_early |= unused_steps > 0
+            self._past_time_limit |= self._steps_left == 0
 
-        row = buffer.observations[step + 1]
-        self._observe(seen, infos, row, ~terminated if self._envs.mode == "next-step" else None)
-        if self._envs.mode == "next-step":
-            # The filler row holds the final observation, with its own episode's state.
-            fresh, self._resetting = self._resetting, ended
-            row[:, observation_codec.mask].masked_fill_(ended[:, None], 1)
+        rows = buffer.observations[step + 1]
+        if self._is_next_step:
+            # After an episode's end, the next row holds its final observation and memory state.
+            # That observation may be NaN if it is terminal, and its mask may allow nothing.
+            self._observe(observations, infos, rows, ~terminated)
+            rows[:, : codec.features].masked_fill_(terminated[:, None], 0)
+            rows[:, codec.mask].masked_fill_(ended[:, None], 1)
+            is_new_episode, self._resetting = self._resetting, ended
         else:
-            fresh = ended
+            self._observe(observations, infos, rows, None)
             self._keep_finals(step, info_entry(infos, *FINAL_KEYS), state)
+            is_new_episode = ended
         if state is not None:
-            row[:, observation_codec.state] = state.masked_fill(fresh[:, None], 0)
-        if self._envs.mode == "next-step":  # a terminal observation may be NaN
-            row[:, : observation_codec.features].masked_fill_(terminated[:, None], 0)
+            rows[:, codec.state] = state.masked_fill(is_new_episode[:, None], 0)
         if self._whole_episodes:
             self._finished = self._finished | ended
-        self._add_figures(info_entry(infos, "final_info") or infos, ended & valid)
+        return self._readback.infos(infos, buffer.num_envs)
 
-    def _column(self, numbers: Any) -> Tensor:
-        return torch.as_tensor(numbers, device=self._buffer.device).reshape(self._buffer.num_envs)
+    def _column(self, values: object) -> Tensor:
+        return torch.as_tensor(values, device=self._buffer.device).reshape(self._buffer.num_envs)
 
-    def _flags(self, terminated: Any, truncated: Any, infos: Any) -> tuple[Tensor, Tensor]:
-        terminated = self._column(terminated).bool()
-        truncated = terminated & False if truncated is None else self._column(truncated).bool()
-        flags = terminated, truncated
+    def _flags(self, terminated: object, truncated: object, infos: object) -> tuple[Tensor, Tensor]:
+        """Terminated and truncated, also from an env that gives one flag and marks its timeouts."""
+        done = self._column(terminated).bool()
+        flags = done, done & False if truncated is None else self._column(truncated).bool()
         for marks in other_libraries.timeout_marks(infos, self._envs.timeout_keys):
             flags = other_libraries.with_marks(*flags, self._column(marks).bool())
         return flags
 
-    def _observe(self, seen: Any, infos: Any, row: Tensor, counted: Tensor | None) -> None:
-        observation_codec = self._observation_codec
-        self._write(seen, row, counted)
-        if observation_codec.time_limit:
-            row[:, observation_codec.time.start] = self._steps_left / observation_codec.time_limit
-        if observation_codec.mask_size:
-            masks, space = self._envs.raw_masks(seen, infos), self._buffer.action_codec.space
-            if isinstance(masks, Mapping):
-                masks = [leaf.pick(masks) for leaf in leaves(space) if leaf.path[0] in masks]
+    def _observe(
+        self, observations: object, infos: object, rows: Tensor, checked: Tensor | None
+    ) -> None:
+        """Write the observations, the time left and the masks."""
+        self._write(observations, rows, checked)
+        self._codec.write_time(self._steps_left, rows, torch.clamp_max)
+        if self._codec.mask_size:
+            masks = self._envs.raw_masks(observations, infos)
             try:
-                parts = masks if isinstance(masks, list | tuple) else [masks]
-                flags = [torch.as_tensor(own, device=row.device).flatten(1) for own in parts]
-                row[:, observation_codec.mask] = (
-                    torch.cat(flags, 1).view(len(row), observation_codec.mask_size) != 0
-                )
-            except (RuntimeError, TypeError, IndexError) as error:
-                raise EnvError(f"the env's masks do not fit {space}: {error}") from error
+                rows[:, self._codec.mask] = self._tensor_codec.flat_masks(masks, len(rows))
+            except BadEnvOutput as error:
+                raise error.in_batch_from(0) from None
 
-    def _write(self, seen: Any, rows: Tensor, counted: Tensor | None) -> None:
-        """Only the rows that are `counted` need to hold members of the space; None is for all."""
+    def _write(self, observations: object, rows: Tensor, checked: Tensor | None) -> None:
+        """Encode observations. Only the `checked` ones must be in the space; None is for all."""
         try:
             for check in self._checks:
-                check.look_at(seen, counted)
-        except BadEnvOutput as misfit:
-            raise misfit.in_batch_from(0) from None
-        self._codec.write(seen, rows)
+                check.check(observations, checked)
+        except BadEnvOutput as error:
+            raise error.in_batch_from(0) from None
+        self._tensor_codec.write(observations, rows)
 
-    def _keep_finals(self, step: int, given: Any, state: Tensor | None) -> None:
+    def _keep_finals(self, step: int, finals: object, state: Tensor | None) -> None:
+        """Store the final observations in a step's infos, if there are any."""
         buffer = self._buffer
-        if given is None:
-            self._lacking |= buffer.truncated[step] > buffer.terminated[step]
-            return None
+        if isinstance(finals, np.ndarray | list):  # gymnasium's form: one for each env, or None
+            self._has_final[step] = [final is not None for final in finals]
+            if not self._has_final[step].any():
+                return
+            filler = finals[self._has_final[step].argmax()]
+            trees = [filler if final is None else final for final in finals]
+            finals = map_leaves(self._codec.space, lambda *leaves: torch.stack(leaves), *trees)
+        elif finals is None:
+            return
+        else:
+            self._has_final[step] = True
         if self._finals is None:
             self._finals = buffer.zeros(buffer.observations[1:].shape, np.float32)
-        if isinstance(given, np.ndarray | list):  # gymnasium's form: each env's own, or None
-            some = next((own for own in given if own is not None), None)
-            if some is None:
-                return self._keep_finals(step, None, state)
-            trees = (some if own is None else own for own in given)
-            given = map_leaves(self._observation_codec.space, lambda *own: torch.stack(own), *trees)
-        self._write(given, self._finals[step], buffer.truncated[step] > buffer.terminated[step])
+        timed_out = buffer.truncated[step] > buffer.terminated[step]
+        self._write(finals, self._finals[step], timed_out)
         if state is not None:
-            self._finals[step, :, self._observation_codec.state] = state
-        return None
+            self._finals[step, :, self._codec.state] = state
 
-    def _add_figures(self, infos: Any, ended: Tensor) -> None:
-        for name, value, is_given in scalar_entries(infos) if isinstance(infos, Mapping) else ():
-            if isinstance(value, Real):  # filled there, as an upload would wait for the device
-                value = torch.full((), float(value), device=ended.device)
-            elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-                value = torch.tensor(value)
-            if isinstance(value, Tensor) and value.shape in ((), ended.shape):
-                value = value.to(ended.device)
-                counted = ended & value.isfinite()
-                if is_given is not None:
-                    counted = counted & self._column(is_given).bool()
-                own = torch.stack([value.double().where(counted, 0).sum(), counted.sum()])
-                self._sums[name] = own + self._sums.get(name, 0)
-
-    def _episodes(self) -> Tensor:
-        """What `EpisodeStatistics` adds up. Steps after an env's last ending stay running."""
-        buffer = self._buffer
-        ended = buffer.terminated | buffer.truncated
-        is_running = ended.flip(0).cumsum(0).flip(0) == 0
-        gains = torch.stack([buffer.rewards, buffer.valid.float()])
-        tails = (gains * is_running).sum(1, dtype=torch.float64)
-        sums = self._running + gains.sum(1, dtype=torch.float64)
-        self._running = tails.where(ended.any(0), sums)
-        counts = torch.stack(
-            [buffer.valid, buffer.terminated, buffer.truncated > buffer.terminated]
+    def _find_errors(self) -> _FirstErrors:
+        buffer, first_index = self._buffer, self._readback.first_index
+        is_acted_on = torch.cat([buffer.valid, ~self._resetting[None]])
+        bad_rows = is_acted_on & ~self._codec.are_finite(buffer.observations)
+        bad_rows[:-1] |= ~buffer.rewards.isfinite()
+        bad_final = np.array(-1)
+        if self._finals is not None:
+            timed_out = buffer.truncated > buffer.terminated
+            bad_final = first_index(timed_out & ~self._codec.are_finite(self._finals))
+        return _FirstErrors(
+            bad_values=[check.first_bad_env(self._readback) for check in self._checks],
+            truncated_early=first_index(self._truncated_early),
+            past_time_limit=first_index(self._past_time_limit),
+            bad_action=first_index(buffer.valid & ~buffer.log_probs.isfinite()),
+            bad_row=first_index(bad_rows),
+            bad_final=bad_final,
         )
-        return torch.cat([counts.sum((1, 2)), (sums - self._running).sum(1)])
 
-    def _faults(self) -> list[tuple[Tensor, Any]]:
-        """For each kind of fault, the envs at fault and the error. The last two concern finals."""
-        buffer, observation_codec = self._buffer, self._observation_codec
-        finals = buffer.observations[1:] if self._envs.mode == "next-step" else self._finals
-        timed_out = buffer.truncated > buffer.terminated
+    def _raise_errors(self, first: _FirstErrors, outcomes: Outcomes) -> None:
+        """Raise as the host's loop would. To explain an error, this may read the device again."""
+        buffer, num_envs = self._buffer, self._buffer.num_envs
+        time_limit = self._codec.time_limit or 0
+        if first.truncated_early >= 0:
+            warn_of_early_truncation(time_limit)
 
-        def bad(rows: Tensor, flags: Tensor) -> Tensor:
-            return (~rows[..., : observation_codec.float_columns].isfinite().all(2) & flags).any(0)
+        # Only a learner that bootstraps needs the final observations, and raises this.
+        buffer.finals_error = None
+        is_missing = outcomes.truncated & ~outcomes.terminated & ~self._has_final
+        if is_missing.any():
+            buffer.finals_error = missing_final_observation(int(is_missing.argmax()) % num_envs)
+        elif first.bad_final >= 0:
+            buffer.finals_error = not_finite(int(first.bad_final) % num_envs, "a final observation")
+            if self._is_next_step:  # it is also a row of the rollout, where NaN would spread
+                raise buffer.finals_error
 
-        if finals is not None:
-            buffer.finals = FinalObservations(None, flat(finals))
-        undrawn = (buffer.log_probs.isnan() & buffer.valid).any(0)
-        return [
-            *(check.fault() for check in self._checks if check.has_checked_values),
-            (
-                bad(buffer.observations, torch.cat([buffer.valid, ~self._resetting[None]])),
-                partial(not_finite, what="an observation"),
-            ),
-            (~buffer.rewards.isfinite().all(0), partial(not_finite, what="a reward")),
-            (self._overran, partial(time_limit_exceeded, limit=observation_codec.time_limit or 0)),
-            (
-                undrawn,
-                no_action_allowed
-                if observation_codec.mask_size
-                else lambda _: diverged("the actor's output"),
-            ),
-            (self._lacking, missing_final_observation),
-            (
-                self._lacking if finals is None else bad(finals, timed_out),
-                partial(not_finite, what="a final observation"),
-            ),
-        ]
-
-    def _harvest(self, numbers: list[float], errors: list[Any]) -> SamplerOutput:
-        totals, (unfinished, cut_short), firsts, sums = np.split(numbers, [5, 7, 7 + len(errors)])
-        if cut_short >= 0:
-            warn_of_early_truncation(self._observation_codec.time_limit or 0)
-        found = [
-            error(int(env)) if env >= 0 else None for error, env in zip(errors, firsts, strict=True)
-        ]
-        self._buffer.fault = found[-2] or found[-1]
-        if self._buffer.fault and self._envs.mode == "next-step":
-            raise self._buffer.fault  # it is also a row of the rollout, where NaN would spread
-        for error in filter(None, found[:-2]):
-            raise error
-        info_sums = InfoSums()
-        for name, (total, count) in zip(self._sums, sums.reshape(-1, 2).tolist(), strict=True):
-            info_sums.add(name, total, count)
-        return SamplerOutput(None, info_sums, totals, int(unfinished) if unfinished >= 0 else None)
+        for check, bad_env in zip(self._checks, first.bad_values, strict=True):
+            if bad_env >= 0:
+                raise check.error(int(bad_env))
+        if first.bad_action >= 0:  # before the NaN that the env made of that action
+            step, env = divmod(int(first.bad_action), num_envs)
+            raise bad_action_error(buffer, to_host(buffer.observations[step, env : env + 1]), env)
+        if first.past_time_limit >= 0:
+            raise time_limit_exceeded(int(first.past_time_limit), time_limit)
+        if first.bad_row >= 0:
+            raise buffer.bad_row_error(int(first.bad_row))

@@ -1,8 +1,6 @@
 """The host's checks of observations, for tensors on a device that must not be waited for."""
 
-from collections.abc import Callable
-from typing import Any
-
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,48 +8,49 @@ from vecpg.envs.checks import BadEnvOutput, LeafCheck, outside_limits
 from vecpg.envs.tensors import to_host, torch_dtype
 from vecpg.errors import EnvError
 from vecpg.rollout.device_buffer import DeviceBuffer
+from vecpg.rollout.samplers.readback import Readback
 
 
 class DeviceCheck:
-    """Shapes are checked at once. Misfit values are kept aside until the rollout's end."""
+    """A `LeafCheck` that checks shapes at once, and keeps each env's first bad value for later."""
 
-    def __init__(self, check: LeafCheck, buffer: DeviceBuffer) -> None:
-        self._check, self._count, space = check, buffer.num_envs, check.leaf.space
-        self._shape, self._dtype = (self._count, *space.shape), torch_dtype(space.dtype)
+    def __init__(self, host_check: LeafCheck, buffer: DeviceBuffer) -> None:
+        space = host_check.leaf.space
+        self._host_check, self._num_envs = host_check, buffer.num_envs
+        self._shape, self._dtype = (buffer.num_envs, *space.shape), torch_dtype(space.dtype)
         self._limits = [
-            torch.tensor(end, dtype=torch.float64).to(buffer.device) for end in check.limits or ()
+            torch.tensor(limit, dtype=torch.float64).to(buffer.device)
+            for limit in host_check.limits or ()
         ]
-        self._at_fault = buffer.zeros((self._count,), bool)
-        self._misfits: Tensor | None = None
+        self._is_bad = buffer.zeros((buffer.num_envs,), bool)
+        self._bad_values: Tensor | None = None  # None until values have needed a check
 
-    @property
-    def has_checked_values(self) -> bool:
-        return self._misfits is not None
-
-    def look_at(self, observations: Any, counted: Tensor | None) -> None:
-        values = self._check.picked(observations)
+    def check(self, observations: object, checked: Tensor | None) -> None:
+        """Check a batch. Only the values of the `checked` envs count; None is for all."""
+        values = self._host_check.picked(observations)
         if not isinstance(values, Tensor) or values.shape != self._shape:
-            self._check.batch(to_host(observations), self._count)
+            self._host_check.batch(to_host(observations), self._num_envs)
             raise BadEnvOutput("observations that are tensors in part. They must all be tensors.")
-        if not self._limits or (values.dtype == self._dtype and not self._check.is_discrete):
+        if not self._limits or (values.dtype == self._dtype and not self._host_check.is_discrete):
             return
         may_be_fractions = values.is_floating_point()
-        values = values.to(self._at_fault.device, torch.float64)
-        outside = outside_limits(values, self._limits[0], self._limits[1], may_be_fractions)
-        is_new = outside.reshape(self._count, -1).any(1) > self._at_fault
-        is_new = is_new if counted is None else is_new & counted
+        values = values.to(self._is_bad.device, torch.float64)
+        low, high = self._limits
+        outside = outside_limits(values, low, high, may_be_fractions)
+        is_new = outside.reshape(self._num_envs, -1).any(1) > self._is_bad  # and not bad before
+        is_new = is_new if checked is None else is_new & checked
         rows = is_new.reshape(-1, *[1] * (values.dim() - 1))
-        self._misfits = values.where(rows, 0 if self._misfits is None else self._misfits)
-        self._at_fault |= is_new
+        self._bad_values = values.where(rows, 0 if self._bad_values is None else self._bad_values)
+        self._is_bad |= is_new
 
-    def fault(self) -> tuple[Tensor, Callable[[int], EnvError]]:
-        """The envs at fault, and the error for one of them."""
-        return self._at_fault, self._error
+    def first_bad_env(self, readback: Readback) -> np.ndarray:
+        return np.array(-1) if self._bad_values is None else readback.first_index(self._is_bad)
 
-    def _error(self, env: int) -> EnvError:
-        assert self._misfits is not None
+    def error(self, env: int) -> EnvError:
+        """The host's error for this env's bad value."""
+        assert self._bad_values is not None
         try:
-            self._check.value(self._misfits[env].numpy(force=True))
-        except BadEnvOutput as misfit:
-            return misfit.in_env(env)
+            self._host_check.value(to_host(self._bad_values[env]))
+        except BadEnvOutput as error:
+            return error.in_env(env)
         raise AssertionError("the host accepts what the device refused")

@@ -1,6 +1,6 @@
 """Where envs run: on all cores only if they behave there as in a plain loop in this process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -15,19 +15,17 @@ from vecpg.rollout.workers.pool import WorkerPool
 from vecpg.rollout.workers.processes import Processes, require_portable
 from vecpg.system import forking
 
-_FOLLOWS_LOOP = "so that they follow what your loop changes"
-
 Started = TypeVar("Started", WorkerPool, Processes)
 
 
 class Placed(NamedTuple):
     envs: WorkerPool | EnvGroup
     reason: str | None = None  # why the envs stay in this process
-    state: SharedState | None = None  # the workers are right as long as this stays as it is
+    state: SharedState | None = None  # the workers are valid while this is unchanged
 
 
 def named_workers(source: EnvSource, num_envs: int, workers: int) -> WorkerPool:
-    """Each worker makes its envs from a copy of the source. This process makes none."""
+    """Start workers that the user asked for. Each makes its envs from a copy of the source."""
     state = source.shared_state()
     # A thread that serves the envs shows as a queue or a lock that cannot be copied.
     if not (forking.fork_obstacle(minds_threads=False) or state.uncopyable):
@@ -43,27 +41,36 @@ def _in_new_interpreters(source: EnvSource, num_envs: int, workers: int) -> Work
 def place(
     source: EnvSource, num_envs: int, workers: int, in_loop: bool, has_user_modules: bool = False
 ) -> Placed:
-    """Make the envs here and fork, if that is safe. `in_loop`: the caller runs between reports."""
-    if in_loop and (has_user_modules or _has_user_code(source)):
-        return Placed(EnvGroup.made(source, range(num_envs)), _FOLLOWS_LOOP)
+    """Put the envs in the first safe place: forks, new interpreters, or this process.
+
+    `in_loop` says that the caller's code runs between reports, and may change what the envs see.
+    """
+    if in_loop and (has_user_modules or source.shared_state(whole_packages=True).has_user_code):
+        group = EnvGroup.made(source, range(num_envs))
+        return Placed(group, "so that they follow what your loop changes")
+
+    # Two envs show most obstacles, and are cheap to discard.
     envs: list[Any] = []
-    before = forking.Resources()
+    resources = forking.Resources()
     source.make_more(envs, range(1))
-    owned, before = before.gained(may_have_imported=True), forking.Resources()
+    owned_by_first = resources.gained(may_have_imported=True)
+    resources = forking.Resources()
     state = source.shared_state(envs)
     source.make_more(envs, range(1, 2))
-    is_counting = state.changed()  # such as a number for each env, which workers would repeat
-    if not (obstacle := _obstacle(envs, state, owned or before.gained())):
+    making_changes_state = state.changed()  # such as a counter, which workers would repeat
+    obstacle = _fork_obstacle(envs, state, owned_by_first or resources.gained())
+    if not obstacle:
         source.make_more(envs, range(2, num_envs))
-        if not (obstacle := _obstacle(envs, state, before.gained())):
-            state = source.shared_state(envs, whole_packages=True) if in_loop else state
-            pool = WorkerPool(source, num_envs, workers, fork=True, made=envs)
-            pool.snapshot_shared_state()
-            return Placed(pool, None, state)
+        obstacle = _fork_obstacle(envs, state, resources.gained())
+    if not obstacle:
+        state = source.shared_state(envs, whole_packages=True) if in_loop else state
+        pool = WorkerPool(source, num_envs, workers, fork=True, made=envs)
+        pool.snapshot_shared_state()
+        return Placed(pool, None, state)
 
     state = source.shared_state(envs, whole_packages=True)
     is_installed = not (state.has_user_code or has_user_modules)
-    if (forking.is_command or is_installed) and not is_counting:
+    if (forking.is_command or is_installed) and not making_changes_state:
         while envs:
             close_env(envs.pop())
         start = partial(_in_new_interpreters, source, num_envs, workers)
@@ -74,11 +81,7 @@ def place(
     return Placed(EnvGroup(envs, source.reads_masks), f"as {obstacle}")
 
 
-def _has_user_code(source: EnvSource) -> bool:
-    return source.shared_state(whole_packages=True).has_user_code
-
-
-def _obstacle(envs: list[Any], state: SharedState, owned: str | None) -> str | None:
+def _fork_obstacle(envs: Sequence[object], state: SharedState, owned: str | None) -> str | None:
     """Why a fork could not take over these envs."""
     if owned:
         return f"the envs own {owned}"
@@ -92,7 +95,10 @@ def _obstacle(envs: list[Any], state: SharedState, owned: str | None) -> str | N
 def new_interpreters_if_equal(
     start: Callable[[], Started], checksums_of: Callable[[Started], object], state: SharedState
 ) -> Started | None:
-    """None if their shared state differs or they fail. A real fault then recurs in this process."""
+    """Start new interpreters, and return them if their shared state equals `state`.
+
+    If they fail the result is None too: a real error will recur in this process.
+    """
     with suppress(VecpgError):
         started = start()
         if forking.is_command or checksums_of(started) == state.checksums:

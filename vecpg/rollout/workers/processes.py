@@ -11,7 +11,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -19,12 +19,10 @@ import cloudpickle
 from vecpg.envs.registry import packed_registry
 from vecpg.errors import EnvError, InputError
 from vecpg.rollout.workers.shared_memory import SharedMemory
+from vecpg.rollout.workers.worker import GRACE_SECONDS, run_forked
 from vecpg.system.forking import fork_in_new_thread
 
-Arguments = tuple[Any, ...]
-
-POSITION_STRIDE = 16  # keeps each worker's position on a cache line of its own
-GRACE_SECONDS = 3  # for a worker to close its envs
+Arguments = tuple[object, ...]
 
 
 class WorkerDied(EnvError):
@@ -36,7 +34,7 @@ class WorkerDied(EnvError):
 class ResultBeforeRestart(NamedTuple):
     """A task's result from a worker that must be replaced before the next task."""
 
-    result: Any
+    result: object
 
 
 class _Fork:
@@ -44,9 +42,7 @@ class _Fork:
 
     stdin = None
 
-    def __init__(self, *arguments: Any) -> None:
-        from vecpg.rollout.workers.worker import run_forked
-
+    def __init__(self, *arguments: object) -> None:
         context = multiprocessing.get_context("fork")
         self._process = context.Process(target=run_forked, args=arguments, daemon=True)
         fork_in_new_thread(self._process.start)
@@ -65,7 +61,7 @@ class _Fork:
 
 class _Worker(NamedTuple):
     process: subprocess.Popen[bytes] | _Fork
-    connection: Any
+    connection: Connection
 
 
 class Processes:
@@ -74,16 +70,14 @@ class Processes:
     Each has `payload`: a fork as it is, and a new interpreter as a pickled copy.
     """
 
-    def __init__(self, count: int, payload: Any, fork: bool) -> None:
-        self.memory, self._payload, self._forks = SharedMemory(), payload, fork
+    def __init__(self, count: int, payload: object, fork: bool) -> None:
+        self._payload, self._forks = payload, fork
+        self.memory = SharedMemory()
         self._workers: list[_Worker] = []
-        self._busy: dict[_Worker, int] = {}  # with the number of each one's task
+        self._busy: dict[_Worker, int] = {}  # with the index of each one's task
         self.close = weakref.finalize(self, _close, self._workers, self._busy, self.memory)
         self._workers.extend(self._start() for _ in range(count))
-        self._introduce(self._workers)
-
-    def __len__(self) -> int:
-        return len(self._workers)
+        self._send_payload(self._workers)
 
     def ask(self, method: str, arguments: Sequence[Arguments], fatal: bool = True) -> list[Any]:
         """Call a method of the first `len(arguments)` workers, and sleep until all have answered.
@@ -93,16 +87,18 @@ class Processes:
         if not self.close.alive:
             raise InputError("these envs are closed")
         messages = [_message(method, task) for task in arguments]
-        results, errors = [None] * len(messages), []
+        results: list[object] = [None] * len(messages)
+        errors = []
         with self._closing_on_error():
             for index, message in enumerate(messages):
                 self._send(self._workers[index], message, index)
             while self._busy:
                 for _, index, result, error in self._answers():
-                    if error and fatal:
-                        raise error
                     results[index] = result
-                    errors += [error] if error else []
+                    if error:
+                        if fatal:
+                            raise error
+                        errors.append(error)
         if errors:
             raise errors[0]
         return results
@@ -118,9 +114,10 @@ class Processes:
         A task is drawn once the result `ahead` places before it has been yielded, and never
         earlier or later. So a task may depend on results, and no timing changes it.
         """
-        numbered, drawn, yielded = enumerate(tasks), 0, 0
+        numbered = enumerate(tasks)
+        drawn = yielded = 0
         waiting: deque[tuple[int, Arguments]] = deque()
-        results: dict[int, Any] = {}
+        results: dict[int, object] = {}
         free = deque(self._workers)
         with self._closing_on_error():
             while True:
@@ -129,9 +126,8 @@ class Processes:
                     drawn += 1
                 while waiting and free:
                     index, arguments = waiting.popleft()
-                    self._send(
-                        free.popleft(), _message("call_payload", ("__call__", *arguments)), index
-                    )
+                    message = _message("call_payload", ("__call__", *arguments))
+                    self._send(free.popleft(), message, index)
                 if yielded in results:
                     yield results.pop(yielded)
                     yielded += 1
@@ -141,9 +137,10 @@ class Processes:
                 for worker, index, result, error in self._answers():
                     if error:
                         raise error
-                    is_last = isinstance(result, ResultBeforeRestart)
-                    results[index] = result.result if is_last else result
-                    free.append(self._replaced(worker) if is_last else worker)
+                    if isinstance(result, ResultBeforeRestart):
+                        result, worker = result.result, self._replace(worker)
+                    results[index] = result
+                    free.append(worker)
                 watch()
 
     def kill(self) -> None:
@@ -162,24 +159,25 @@ class Processes:
             raise
 
     def _start(self) -> _Worker:
-        ours, theirs = Pipe()
-        with theirs:
+        parent_end, child_end = Pipe()
+        with child_end:
             if self._forks:
-                return _Worker(_Fork(theirs, self.memory.handle, os.getpid(), self._payload), ours)
-            return _Worker(_new_interpreter(theirs.fileno(), self.memory.handle), ours)
+                fork = _Fork(child_end, self.memory.handle, os.getpid(), self._payload)
+                return _Worker(fork, parent_end)
+            return _Worker(_new_interpreter(child_end.fileno(), self.memory.handle), parent_end)
 
-    def _introduce(self, workers: list[_Worker]) -> None:
-        """A new interpreter first gets gymnasium's registry and the payload, and does not reply."""
+    def _send_payload(self, workers: list[_Worker]) -> None:
+        """Send gymnasium's registry and the payload to new interpreters, which do not reply."""
         if not self._forks:
             message = pickle.dumps((packed_registry(), cloudpickle.dumps(self._payload)))
             for worker in workers:
                 with suppress(OSError):  # a dead worker is found when it is asked
                     worker.connection.send_bytes(message)
 
-    def _replaced(self, worker: _Worker) -> _Worker:
+    def _replace(self, worker: _Worker) -> _Worker:
         _stop([worker], {})
         self._workers[self._workers.index(worker)] = fresh = self._start()
-        self._introduce([fresh])
+        self._send_payload([fresh])
         return fresh
 
     def _send(self, worker: _Worker, message: bytes, index: int) -> None:
@@ -189,7 +187,7 @@ class Processes:
         except OSError:  # a dead worker is found in `_answers`
             pass
 
-    def _answers(self) -> Iterator[tuple[_Worker, int, Any, Exception | None]]:
+    def _answers(self) -> Iterator[tuple[_Worker, int, object, Exception | None]]:
         """The worker, task, result and error of those that answer within a moment."""
         ready = wait([worker.connection for worker in self._busy], timeout=0.25)
         if not ready:  # an env's own child process can hold a dead worker's pipe open
@@ -201,7 +199,8 @@ class Processes:
                 message = worker.connection.recv_bytes()
             except (EOFError, OSError):
                 raise self._death(worker) from None
-            index, (result, error) = self._busy.pop(worker), pickle.loads(message)
+            index = self._busy.pop(worker)
+            result, error = pickle.loads(message)
             yield worker, index, result, error
 
     def _death(self, worker: _Worker) -> WorkerDied:
@@ -209,6 +208,7 @@ class Processes:
 
 
 def require_portable(source: object, otherwise: str) -> None:
+    """Raise unless `source` can be pickled. `otherwise` ends the message with another remedy."""
     try:
         cloudpickle.dumps(source)
     except Exception as error:
@@ -219,6 +219,7 @@ def require_portable(source: object, otherwise: str) -> None:
 
 
 def _message(method: str, arguments: Arguments) -> bytes:
+    # Plain pickle is faster, and enough for the call that is made once per rollout.
     return (cloudpickle if arguments else pickle).dumps((method, arguments))
 
 
@@ -226,16 +227,16 @@ def _new_interpreter(pipe: int, memory: int | str) -> subprocess.Popen[bytes]:
     variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ}
     variables["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
     # In a group of their own, workers do not get the terminal's Ctrl-C: the parent ends them.
-    inherit: dict[str, Any]
+    options: dict[str, Any]
     if sys.platform == "win32":
         os.set_handle_inheritable(pipe, True)
         handles = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [pipe]})
-        inherit = {"startupinfo": handles, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+        options = {"startupinfo": handles, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     else:
-        inherit = {"pass_fds": [pipe, memory], "start_new_session": True}
+        options = {"pass_fds": [pipe, memory], "start_new_session": True}
     command = [sys.executable, "-P", "-m", "vecpg.rollout.workers.worker", str(pipe), str(memory)]
     # Nothing is written to a worker's standard input: its end tells it that the parent is gone.
-    return subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, **inherit)
+    return subprocess.Popen(command, stdin=subprocess.PIPE, env=variables, **options)
 
 
 def _close(workers: list[_Worker], busy: dict[_Worker, int], memory: SharedMemory) -> None:
@@ -244,6 +245,7 @@ def _close(workers: list[_Worker], busy: dict[_Worker, int], memory: SharedMemor
 
 
 def _stop(workers: list[_Worker], busy: dict[_Worker, int]) -> None:
+    """End busy workers by a signal and idle ones by an empty message, and wait for them."""
     for worker in workers:
         if worker in busy:
             worker.process.terminate()
@@ -259,6 +261,7 @@ def _stop(workers: list[_Worker], busy: dict[_Worker, int]) -> None:
 
 
 def _wait(worker: _Worker, seconds: float) -> int:
+    """The worker's exit code. It is killed if it still runs after `seconds`."""
     with suppress(subprocess.TimeoutExpired):
         return worker.process.wait(max(seconds, 0))
     worker.process.kill()

@@ -10,22 +10,21 @@ import os
 import sys
 import tempfile
 import uuid
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 
 class SharedMemory:
-    """Both sides get the same arrays by calling `allocate` in the same order, the parent first."""
+    """Parent and workers get the same arrays by the same calls of `allocate`, the parent first."""
 
     def __init__(self, handle: int | str | None = None) -> None:
         self.handle = _new_handle() if handle is None else handle
         self._used = 0
 
-    def allocate(self, shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
+    def allocate(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
         count, page = math.prod(shape), mmap.ALLOCATIONGRANULARITY
-        offset, size = self._used, (count * np.dtype(dtype).itemsize // page + 1) * page
+        size = (count * np.dtype(dtype).itemsize // page + 1) * page
+        offset = self._used
         self._used += size
         if sys.platform == "win32":
             memory = mmap.mmap(-1, size, tagname=f"{self.handle}-{offset}")
@@ -36,7 +35,7 @@ class SharedMemory:
         return np.frombuffer(memory, dtype, count).reshape(shape)
 
     def close(self) -> None:
-        """Arrays that were allocated stay valid."""
+        """Release the handle. Arrays that were allocated stay valid."""
         if isinstance(self.handle, int):
             os.close(self.handle)
 

@@ -1,4 +1,4 @@
-"""A worker process: it hosts some envs and the actor, and fills their share of the buffer."""
+"""A worker process: it hosts some envs and the actor, and fills their columns of the buffer."""
 
 import atexit
 import faulthandler
@@ -25,23 +25,27 @@ from vecpg.envs.interface import EnvDescription
 from vecpg.envs.isolation.global_generators import RngStreams
 from vecpg.envs.isolation.shared_state import SharedState
 from vecpg.envs.registry import adopt_registry
+from vecpg.envs.source import EnvSource
 from vecpg.errors import EnvError, Terminated, VecpgError, raise_terminated
-from vecpg.rollout.workers.processes import GRACE_SECONDS, POSITION_STRIDE
 from vecpg.rollout.workers.shared_memory import SharedMemory
 from vecpg.system.forking import settle_in_fork
 from vecpg.system.machine import GC_THRESHOLD
 
 if TYPE_CHECKING:
     from vecpg.engines.interface import Actor
-    from vecpg.rollout.samplers.host import SamplerOutput
+    from vecpg.rollout.samplers.interface import SamplerOutput
+
+GRACE_SECONDS = 3  # for a worker to close its envs
+POSITION_STRIDE = 16  # keeps each worker's position on a cache line of its own
 
 # Shared state is checked after every rollout, unless it is large. Then the checks are spaced to
 # take about 2% of the time of a fast env.
-_MICROSECONDS_FOR_CHECK, _STEPS_PER_FURTHER_MICROSECOND = 300, 10
+_MICROSECONDS_FOR_CHECK = 300
+_STEPS_PER_FURTHER_MICROSECOND = 10
 
 
-class Host:
-    """What the parent can ask of a worker."""
+class Worker:
+    """The methods that the parent can call in a worker process, by name."""
 
     def __init__(self, memory: SharedMemory, payload: Any) -> None:
         self._memory, self._payload = memory, payload
@@ -50,19 +54,21 @@ class Host:
         self._steps_until_check = 0.0
 
     def share_position(self, workers: int, index: int) -> None:
-        self._at = self._memory.allocate((workers, POSITION_STRIDE), np.int64)[index].data
+        """Keep the index of the env being stepped where the parent can read it after a crash."""
+        self._position = self._memory.allocate((workers, POSITION_STRIDE), np.int64)[index].data
 
-    def host(self, indices: range) -> EnvDescription:
-        """The payload is a source, and all of its envs if the parent made them before it forked."""
-        self._source, made = self._payload
-        self._source.enter_process(indices.start, branches=not made)
+    def open_envs(self, indices: range) -> EnvDescription:
+        """Make these envs, or take them over if the parent made them before it forked."""
+        source, made = self._payload
+        self._source: EnvSource = source
+        self._first_env = indices.start
+        source.enter_process(indices.start, branches=not made)
         if made:
             envs = made[indices.start : indices.stop]
             made[indices.start : indices.stop] = [None] * len(envs)  # so that closing frees them
-            self.envs = EnvGroup(envs, self._source.reads_masks, indices.start, self._at)
+            self.envs = EnvGroup(envs, source.reads_masks, indices.start, self._position)
         else:
-            self.envs = EnvGroup.made(self._source, indices, self._at)
-        self._first = indices.start
+            self.envs = EnvGroup.made(source, indices, self._position)
         return self.envs.description
 
     def checksums_of_packages(self) -> dict[str, int | None]:
@@ -76,33 +82,34 @@ class Host:
     def shared_change(self) -> str | None:
         return self._shared_state.changed() if self._shared_state else None
 
-    def on_envs(self, method: str, *arguments: Any) -> Any:
+    def call_group(self, method: str, *arguments: object) -> object:
         return getattr(self.envs, method)(*arguments)
 
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_envs(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         assert self.envs
         return self.envs.call(name, *args, **kwargs)
 
-    def call_payload(self, method: str, *arguments: Any) -> Any:
+    def call_payload(self, method: str, *arguments: object) -> object:
         return getattr(self._payload, method)(*arguments)
 
-    def attach(
-        self, actor: "Actor", buffer_arguments: dict[str, Any], whole_episodes: bool
-    ) -> None:
+    def attach(self, actor: "Actor", num_steps: int, num_envs: int, whole_episodes: bool) -> None:
+        """Map the parent's buffer and weights, in the order in which it allocated them."""
         from vecpg.rollout.buffer import RolloutBuffer  # only now is Numba needed
         from vecpg.rollout.samplers.host import StepSampler
 
         assert self.envs
-        buffer = RolloutBuffer(**buffer_arguments, allocate=self._memory.allocate)
-        self._weights = [self._memory.allocate(own.shape, np.float32) for own in actor.arrays()]
-        self._actor, self._steps_per_fill = actor, buffer.num_steps * self.envs.num_envs
-        self._sampler = StepSampler(self.envs, actor, buffer, self._first, whole_episodes)
+        allocate = self._memory.allocate
+        buffer = RolloutBuffer.for_policy(actor, num_steps, num_envs, allocate=allocate)
+        self._weights = [allocate(array.shape, np.float32) for array in actor.arrays()]
+        self._actor = actor
+        self._steps_per_fill = num_steps * self.envs.num_envs
+        self._sampler = StepSampler(self.envs, actor, buffer, self._first_env, whole_episodes)
 
     def restart(self, seed: int | None) -> None:
         self._sampler.restart(seed)
 
     def fill(self) -> "tuple[SamplerOutput, str | None]":
-        """Also the `shared_change`, as often as that is cheap."""
+        """Play a rollout. Return its output, and the `shared_change` if a check was due."""
         self._actor.load(self._weights)
         output = self._sampler.fill()
         self._steps_until_check -= self._steps_per_fill
@@ -117,30 +124,37 @@ class Host:
             self.envs.close()
 
 
-def serve(pipe: Any, host: Host) -> None:
-    while message := pipe.recv_bytes():
-        try:
-            method, arguments = pickle.loads(message)
-            answer = cloudpickle.dumps((getattr(host, method)(*arguments), None))
-        except Exception as error:
-            answer = pickle.dumps((None, _portable(error)))
-        pipe.send_bytes(answer)
+def _serve(pipe: connection.Connection, worker: Worker) -> None:
+    """Answer each call with (result, error) until an empty message comes, then close the envs."""
+    try:
+        with suppress(EOFError, ConnectionError, Terminated):
+            while message := pipe.recv_bytes():
+                try:
+                    method, arguments = pickle.loads(message)
+                    answer = cloudpickle.dumps((getattr(worker, method)(*arguments), None))
+                except Exception as error:
+                    answer = pickle.dumps((None, _picklable(error)))
+                pipe.send_bytes(answer)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        worker.close()
 
 
-def _portable(error: Exception) -> Exception:
+def _picklable(error: Exception) -> Exception:
     if isinstance(error, VecpgError) or type(error) is AttributeError:
         return type(error)(str(error))
     return EnvError(f"a worker raised {error!r}\n\n{traceback.format_exc().rstrip()}")
 
 
-def _exit_after(wait_for_parent: Callable[[], Any]) -> None:
+def _exit_after(wait_for_parent: Callable[[], object]) -> None:
     wait_for_parent()
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(GRACE_SECONDS)
     os._exit(1)
 
 
-def _begin(wait_for_parent: Callable[[], Any]) -> None:
+def _set_up_process(wait_for_parent: Callable[[], object]) -> None:
+    """`wait_for_parent` returns once the parent is gone, and this process then ends too."""
     gc.set_threshold(GC_THRESHOLD)
     faulthandler.enable(2)  # a crash in an env's native code leaves its Python traceback
     signal.signal(signal.SIGTERM, raise_terminated)
@@ -148,16 +162,11 @@ def _begin(wait_for_parent: Callable[[], Any]) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 
-def _work(pipe: Any, host: Host) -> None:
-    try:
-        with suppress(EOFError, ConnectionError, Terminated):
-            serve(pipe, host)
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        host.close()
+def run_forked(
+    pipe: connection.Connection, memory_handle: int, parent_id: int, payload: object
+) -> None:
+    """The entry point of a fork."""
 
-
-def run_forked(pipe: Any, memory_handle: int, parent_id: int, payload: Any) -> None:
     def wait_for_parent() -> None:  # later forks would hold a pipe from the parent open
         while os.getppid() == parent_id:
             time.sleep(1)  # rarely, as each look takes the GIL from the envs
@@ -166,18 +175,20 @@ def run_forked(pipe: Any, memory_handle: int, parent_id: int, payload: Any) -> N
     os.setsid()  # away from the terminal's Ctrl-C: the parent ends its workers
     signal.set_wakeup_fd(-1)  # that of the parent's event loop
     atexit._clear()
-    weakref.finalize._registry.clear()  # type: ignore[attr-defined]
-    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
+    finalizers: Any = weakref.finalize  # it has no public way to forget them
+    finalizers._registry.clear()
+    finalizers._registered_with_atexit = False
     settle_in_fork()
-    _begin(wait_for_parent)
-    _work(pipe, Host(SharedMemory(memory_handle), payload))
+    _set_up_process(wait_for_parent)
+    _serve(pipe, Worker(SharedMemory(memory_handle), payload))
     # A fork ends without these, which stop an env's simulator and flush its files.
     atexit._run_exitfuncs()
     gc.collect()
 
 
 def main(pipe_handle: str, memory_handle: str) -> None:
-    _begin(partial(os.read, os.dup(0), 1))
+    """The entry point of a new interpreter."""
+    _set_up_process(partial(os.read, os.dup(0), 1))
     if sys.platform == "win32":
         pipe, memory = connection.PipeConnection(int(pipe_handle)), SharedMemory(memory_handle)
     else:
@@ -188,11 +199,11 @@ def main(pipe_handle: str, memory_handle: str) -> None:
         try:
             with RngStreams(0).in_effect():  # for what the user's modules draw as they load
                 payload = pickle.loads(pickled)
-        except Exception as error:
+        except Exception as error:  # it becomes the answer to the first call
             pipe.recv_bytes()
-            pipe.send_bytes(pickle.dumps((None, _portable(error))))
+            pipe.send_bytes(pickle.dumps((None, _picklable(error))))
             return
-        _work(pipe, Host(memory, payload))
+        _serve(pipe, Worker(memory, payload))
     gc.freeze()  # the parent is waiting, and a last collection takes a while
 
 
