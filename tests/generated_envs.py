@@ -39,7 +39,7 @@ INFOS = {
     "number or dict": lambda draw: {"cost": {"fuel": draw} if draw > 0.5 else 2},
     "ragged": lambda draw: {"path": np.zeros(1 + (draw > 0.5)), "cost": np.array(draw)},
 }
-GENERATORS = ["own", "numpy", "numpy normal", "numpy, seeded", "python", "torch", "shared"]
+GENERATORS = ["per env", "numpy", "numpy normal", "numpy, seeded", "python", "torch", "shared"]
 STATES = ["none", "setting", "numbered", "step count", "episode count"]
 SHARED = {"shared", "numbered", "step count", "episode count"}  # only `auto` promises these
 # What the env does wrong, and a word that the error must have.
@@ -66,15 +66,17 @@ class Recipe(NamedTuple):
     ends_at: float  # the chance that a step terminates
     terminal_observation: str
     is_old_api: bool
-    generator: str
-    state: str
+    generator: str  # where its random numbers come from
+    state: str  # what it shares with other envs or with the caller
     fault: str | None
-    culprit: int
+    culprit: int  # the env that commits the fault, at its fifth step
 
 
 def env_function(recipe):
     """A new function with new shared state. The caller has changed its setting from 1 to 5."""
-    shared_generator, numbers, settings = np.random.default_rng(0), itertools.count(), {"pay": 1}
+    shared_generator = np.random.default_rng(0)
+    serial_numbers = itertools.count()
+    settings = {"pay": 1}
     spaces = [LEAVES[name] for name in recipe.leaves]
 
     class Generated:
@@ -89,21 +91,23 @@ def env_function(recipe):
         def __init__(self):
             if recipe.generator == "numpy, seeded":
                 np.random.seed(7)
-            self.number = next(numbers) if recipe.state == "numbered" else 0
+            self.number = next(serial_numbers) if recipe.state == "numbered" else 0
             self.arrays = [np.zeros(space.shape, space.dtype) for space in spaces]
-            self.rng, self.index, self.count = np.random.default_rng(0), None, 0
+            self.rng, self.index = np.random.default_rng(0), None
+            self.count = 0
             if recipe.mask == "method":
                 self.action_masks = self.allowed
 
         def start(self, seed):
             if seed is not None:
                 self.rng, self.index = np.random.default_rng(seed), seed
-            Generated.episodes += recipe.state == "episode count"
+            if recipe.state == "episode count":
+                Generated.episodes += 1
             return self.observe()
 
         def draw(self):
             return {
-                "own": self.rng.random,
+                "per env": self.rng.random,
                 "numpy normal": lambda: abs(np.random.normal()) % 1,
                 "python": random.random,
                 "torch": lambda: torch.rand(()).item(),
@@ -147,7 +151,8 @@ def env_function(recipe):
 
         def step(self, action):
             self.count += 1
-            Generated.steps += recipe.state == "step count"
+            if recipe.state == "step count":
+                Generated.steps += 1
             fault = recipe.fault if (self.index, self.count) == (recipe.culprit, 5) else None
             if fault == "raise":
                 raise RuntimeError("jammed")
@@ -155,15 +160,11 @@ def env_function(recipe):
             pay = settings["pay"] if recipe.state == "setting" else 1
             reward = pay + self.number + self.steps % 3 + self.episodes % 2 + self.draw()
             reward = REWARDS[recipe.reward](reward + float(np.sum(action)))
-            rewards = {"list reward": [1.0, 2.0], "no reward": None, "nan reward": np.nan}
-            result = [
-                self.observe(recipe.terminal_observation if terminated else fault),
-                rewards.get(fault, reward),
-                terminated,
-                *[False] * (not recipe.is_old_api),
-                self.info(),
-            ]
-            return tuple(result[:3] if fault == "three values" else result)
+            bad_rewards = {"list reward": [1.0, 2.0], "no reward": None, "nan reward": np.nan}
+            observation = self.observe(recipe.terminal_observation if terminated else fault)
+            flags = [terminated] if recipe.is_old_api else [terminated, False]
+            result = observation, bad_rewards.get(fault, reward), *flags, self.info()
+            return result[:3] if fault == "three values" else result
 
     class Old(Generated):
         def seed(self, seed):

@@ -1,3 +1,5 @@
+"""Compiled envs: the twins of gymnasium's classic control envs, and those that users write."""
+
 from dataclasses import replace
 
 import gymnasium as gym
@@ -29,7 +31,8 @@ def twin(env_id):
 
 @pytest.mark.parametrize("env_id", RANGES)
 def test_a_compiled_step_is_gymnasiums_step(env_id):
-    real, (low, high) = gym.make(env_id).unwrapped, RANGES[env_id]
+    real = gym.make(env_id).unwrapped
+    low, high = RANGES[env_id]
     starts = np.random.default_rng(0).uniform(low, high, (3000, len(low))).astype(np.float32)
     with trainer(env_id, num_envs=len(starts), num_steps=1, max_episode_steps=1) as run:
         assert run.config.vectorization == "compiled"
@@ -57,10 +60,8 @@ def test_a_compiled_step_is_gymnasiums_step(env_id):
 @pytest.mark.parametrize("env_id", RANGES)
 def test_whole_episodes_match_up_to_the_time_limit(env_id):
     real, plain = gym.make(env_id), twin(env_id)()
-    assert (plain.observation_space, plain.action_space) == (
-        real.observation_space,
-        real.action_space,
-    )
+    assert plain.observation_space == real.observation_space
+    assert plain.action_space == real.action_space
     real.action_space.seed(0)
     for seed in range(3):
         np.testing.assert_allclose(plain.reset(seed=seed)[0], real.reset(seed=seed)[0], atol=1e-7)
@@ -69,11 +70,11 @@ def test_whole_episodes_match_up_to_the_time_limit(env_id):
             action = real.action_space.sample()
             plain.unwrapped.state[:] = real.unwrapped.state  # chaos would magnify rounding
             observation, reward, *flags, _ = real.step(action)
-            own_observation, own_reward, *own_flags, _ = plain.step(action)
+            twin_observation, twin_reward, *twin_flags, _ = plain.step(action)
             np.testing.assert_allclose(
-                [*own_observation, own_reward], [*observation, reward], atol=1e-5
+                [*twin_observation, twin_reward], [*observation, reward], atol=1e-5
             )
-            assert own_flags == flags
+            assert twin_flags == flags
 
 
 @pytest.mark.parametrize("env_id", RANGES)
@@ -84,9 +85,10 @@ def test_the_start_distribution_and_the_time_limit_in_the_loop(env_id):
     with trainer(env_id, num_envs=4000, num_steps=1, max_episode_steps=1) as run:
         observations = run.collector.collect().observations
     for starts in observations:  # the first reset, and the one inside the loop
-        for own, theirs in zip(starts.T, expected.T, strict=True):
-            shares = [np.searchsorted(np.sort(column), theirs) / 4000 for column in (own, theirs)]
-            assert abs(shares[0] - shares[1]).max() < 0.045  # Kolmogorov-Smirnov, at p = 0.001
+        for feature, reference in zip(starts.T, expected.T, strict=True):
+            cdf = np.searchsorted(np.sort(feature), reference) / 4000
+            reference_cdf = np.searchsorted(np.sort(reference), reference) / 4000
+            assert abs(cdf - reference_cdf).max() < 0.045  # Kolmogorov-Smirnov, at p = 0.001
     if env_id != "CartPole-v1":
         with trainer(env_id, num_envs=4, num_steps=limit + 1) as run:
             assert set(run.collector.collect().truncated.nonzero()[0]) == {limit - 1}
@@ -152,10 +154,8 @@ gym.register(
 )
 def test_a_users_env_trains_as_its_plain_form_does(options):
     options = {"total_timesteps": 20_000, "eval_episodes": 1, **options}
-    run, plain = (
-        trained("Corridor-v0", **options),
-        trained(CORRIDOR, vectorization="sync", **options),
-    )
+    run = trained("Corridor-v0", **options)
+    plain = trained(CORRIDOR, vectorization="sync", **options)
     assert (run.config.vectorization, run.evaluation) == ("compiled", -4)
     assert np.array_equal(weights(run.policy), weights(plain.policy))
 
@@ -180,7 +180,7 @@ def test_the_plain_form_is_a_valid_gymnasium_env():
     assert (env.reset()[0], env.step(1)[:3]) == (2, (3, -1, False))
 
 
-def test_faults_in_a_users_functions():
+def test_errors_in_a_users_functions():
     def raises(state, action, rng):
         if state[1]:
             raise ValueError("the gearbox jammed")
@@ -217,9 +217,8 @@ def test_observe_starts_from_zeros():
 
 
 def test_functions_that_are_already_jitted_are_not_compiled_again():
-    step = numba.njit(corridor_step)
-    runs = [
-        trained(replace(CORRIDOR, step=own), total_timesteps=9000) for own in (step, corridor_step)
-    ]
-    assert len(step.signatures) == 1
-    assert np.array_equal(*(weights(run.policy) for run in runs))
+    jitted = numba.njit(corridor_step)
+    run = trained(replace(CORRIDOR, step=jitted), total_timesteps=9000)
+    assert len(jitted.signatures) == 1
+    plain = trained(CORRIDOR, total_timesteps=9000)
+    assert np.array_equal(weights(run.policy), weights(plain.policy))

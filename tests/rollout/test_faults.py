@@ -7,10 +7,11 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from helpers import ENVIRONMENT, python, trainer
+from helpers import ENVIRONMENT, python, trainer, weights
 from toy_envs import Faulty
 
 import vecpg
@@ -19,13 +20,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*ERROR")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
 
-def fail(env, message, **options):
+def assert_fails(env, message, **options):
+    """The env fails in the second rollout. No process is left, and the first update is saved."""
     children = set(psutil.Process().children())
-    run = trainer(env, **options)
+    run = trainer(env, num_steps=3, **options)
     with pytest.raises(vecpg.EnvError, match=message):
         list(run)
     assert set(psutil.Process().children()) <= children
-    assert vecpg.load(run.run_dir).value([0.0]) == run.policy.value([0.0])
+    saved = vecpg.load(run.run_dir)
+    assert saved.value([0.0]) > 0.5  # each step paid 1
+    assert np.array_equal(weights(saved), weights(run.policy))
 
 
 @pytest.mark.parametrize("path", ["sync", "async", "workers"])
@@ -41,31 +45,31 @@ def fail(env, message, **options):
     ],
 )
 def test_the_error_names_the_env_and_the_cause(path, fault, message):
-    fail(partial(Faulty, fault), message, num_envs=4, num_steps=3, vectorization=path)
+    assert_fails(partial(Faulty, fault), message, num_envs=4, vectorization=path)
 
 
 @pytest.mark.parametrize("path", ["async", "workers"])
 def test_a_process_that_dies(path):
     workers = {"num_workers": 2} if path == "workers" else {}
     message = "process of env 2 died with exit code 7"
-    fail(partial(Faulty, "exit"), message, num_envs=4, vectorization=path, **workers)
+    assert_fails(partial(Faulty, "exit"), message, num_envs=4, vectorization=path, **workers)
 
 
 def test_an_observation_of_the_wrong_shape():
-    fail(partial(Faulty, "shape"), "env 2 .* does not fit Box", num_envs=4, num_workers=2)
+    assert_fails(partial(Faulty, "shape"), "env 2 .* does not fit Box", num_envs=4, num_workers=2)
 
 
 @pytest.mark.parametrize("fault", ["raise", "exit"])
 @pytest.mark.parametrize("path", [{"num_workers": 2}, {"vectorization": "async"}], ids=str)
 def test_a_stuck_env_does_not_hold_up_the_error(fault, path):
-    fail(partial(Faulty, fault, others_sleep=3600), "env 2", num_envs=4, **path)
+    assert_fails(partial(Faulty, fault, others_sleep=3600), "env 2", num_envs=4, **path)
 
 
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
 def test_a_vector_env_that_the_user_made(kind):
     envs = kind([partial(Faulty, "raise")] * 4)
-    fail(envs, "env 2 raised ValueError.*the gearbox jammed at 100% load")
-    envs.close(**({"terminate": True} if kind is AsyncVectorEnv else {}))
+    assert_fails(envs, "env 2 raised ValueError.*the gearbox jammed at 100% load")
+    envs.close(terminate=True)
 
 
 @pytest.mark.parametrize("path", ["async", "workers"])
@@ -78,9 +82,9 @@ def test_the_command_exits_with_1_and_the_original_traceback(path):
 
 @posix_only
 @pytest.mark.parametrize("path", ["async", "workers"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", 9)])
-def test_nothing_outlives_the_parent(path, number):
-    shared = set(Path("/dev/shm").glob("*"))
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", 9)])
+def test_nothing_outlives_the_parent(path, signum):
+    shared_files = set(Path("/dev/shm").glob("*"))
     flags = f"--num-envs 4 --vectorization {path} --total-timesteps 1e9 --run-dir run"
     with subprocess.Popen(
         [sys.executable, "-m", "vecpg", "train", "--report-steps", "1", *flags.split()],
@@ -95,12 +99,12 @@ def test_nothing_outlives_the_parent(path, number):
             with pytest.raises(subprocess.TimeoutExpired):
                 parent.wait(0.05)
         children = psutil.Process(parent.pid).children(recursive=True)
-        (os.killpg if number == signal.SIGINT else os.kill)(parent.pid, number)
+        (os.killpg if signum == signal.SIGINT else os.kill)(parent.pid, signum)
         _, errors = parent.communicate(timeout=60)  # returns once every child has let go of stderr
     assert children
     psutil.wait_procs(children, timeout=2)
     assert not [c for c in children if c.is_running() and c.status() != psutil.STATUS_ZOMBIE]
-    assert set(Path("/dev/shm").glob("*")) <= shared
-    if number != signal.SIGKILL:
-        assert (parent.returncode, b"Traceback" in errors) == (128 + number, False)
+    assert set(Path("/dev/shm").glob("*")) <= shared_files
+    if signum != signal.SIGKILL:
+        assert (parent.returncode, b"Traceback" in errors) == (128 + signum, False)
         assert vecpg.load("run").act([0, 0, 0, 0]) in (0, 1)

@@ -3,6 +3,7 @@
 import re
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import generated_envs as envs
@@ -16,6 +17,11 @@ from vecpg.rollout import vectorization
 from vecpg.runs.folder import read_metrics, read_summary
 
 NUM_ENVS = 4
+
+
+class Stored(NamedTuple):
+    weights: bytes
+    metrics: list[dict]
 
 
 def one_of(names):
@@ -55,7 +61,7 @@ OPTIONS = st.fixed_dictionaries(
 )
 
 
-def outcome(recipe, options, is_long=False, is_loop=False):
+def outcome(recipe, is_long=False, is_loop=False, **options):
     """All that a run stores, or the first line of its error."""
     options = QUIET | options | {"num_envs": NUM_ENVS, "total_timesteps": 200, "cores": 2}
     options |= {"hidden_sizes": [8], "eval_episodes": 3}
@@ -77,7 +83,7 @@ def outcome(recipe, options, is_long=False, is_loop=False):
         ]
         summary = read_summary(Path(folder))
         evaluation = {"return": summary["eval_return"], **summary["eval_infos"]}
-        return weights(vecpg.load(folder)).tobytes(), [*log, evaluation]
+        return Stored(weights(vecpg.load(folder)).tobytes(), [*log, evaluation])
 
 
 @examples(30)
@@ -85,30 +91,32 @@ def outcome(recipe, options, is_long=False, is_loop=False):
 def test_all_paths_agree(recipe, options):
     if recipe.fault == "nan":  # the other treatments never read a final observation
         options = options | {"truncation": "bootstrap"}
-    paths = {
-        "a long run": ({}, True),
-        "a long loop": ({}, True, True),
-        "no worker": ({"num_workers": 0},),
+    paths = {  # the arguments of `outcome`
+        "a long run": {"is_long": True},
+        "a long loop": {"is_long": True, "is_loop": True},
+        "no worker": {"num_workers": 0},
     }
     if not {recipe.generator, recipe.state} & envs.SHARED:
         paths |= {
-            "three workers": ({"num_workers": 3},),
-            "async": ({"vectorization": "async"},),
-            "disabled": ({"autoreset": "disabled"},),
+            "three workers": {"num_workers": 3},
+            "async": {"vectorization": "async"},
+            "disabled": {"autoreset": "disabled"},
         }
     if recipe.fault:  # its rollouts hold other transitions, so only errors can be compared
-        paths["next-step"] = ({"autoreset": "next-step"},)
+        paths["next-step"] = {"autoreset": "next-step"}
 
-    expected = outcome(recipe, options)
+    expected = outcome(recipe, **options)
     if recipe.fault:
         assert re.match(f"env {recipe.culprit} .*({envs.FAULTS[recipe.fault]})", expected)
     else:
         assert not isinstance(expected, str), expected
-    for name, (path, *run) in paths.items():
-        result = outcome(recipe, options | path, *run)
+    for name, path in paths.items():
+        result = outcome(recipe, **options, **path)
         if recipe.fault:
             assert result == expected, name
         else:
             assert not isinstance(result, str), (name, result)
-            assert result[1] == [pytest.approx(line, rel=1e-9) for line in expected[1]], name
-            assert result[0] == expected[0], name
+            assert result.metrics == [pytest.approx(line, rel=1e-9) for line in expected.metrics], (
+                name
+            )
+            assert result.weights == expected.weights, name

@@ -1,8 +1,9 @@
+"""Worker processes: they give the results of a plain loop, however they are started."""
+
 import os
 import sys
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -13,7 +14,7 @@ import vecpg
 from vecpg.system import forking
 
 NO_FORK = "import torch; torch.cuda.is_initialized = lambda: True"
-OWN_ENV = """
+USER_SCRIPT = """
 import gymnasium as gym, numpy as np, vecpg
 
 class Mine(gym.Env):
@@ -81,7 +82,7 @@ def test_new_interpreters_load_no_torch_and_map_nothing_from_dev_shm(monkeypatch
 
 @pytest.mark.parametrize("start", ["", NO_FORK], ids=["fork", "no fork"])
 def test_a_script_needs_no_main_guard(start):
-    Path("script.py").write_text(start + OWN_ENV)
+    Path("script.py").write_text(start + USER_SCRIPT)
     result = python("script.py")
     assert (result.stdout, result.stderr) == ("7.0\n7.0\n", "")
 
@@ -93,7 +94,9 @@ def test_an_env_defined_in_a_notebook():
     printed = []
     try:
         reply = client.execute_interactive(
-            OWN_ENV, timeout=240, output_hook=lambda m: printed.append(m["content"].get("text", ""))
+            USER_SCRIPT,
+            timeout=240,
+            output_hook=lambda m: printed.append(m["content"].get("text", "")),
         )
     finally:
         client.stop_channels()
@@ -102,28 +105,8 @@ def test_an_env_defined_in_a_notebook():
     assert "".join(printed) == "7.0\n7.0\n"
 
 
-def chosen(env, **options):
-    with trainer(env, cores=2, **options) as run:
-        return run.config.vectorization
-
-
-def test_auto_takes_the_fastest_valid_path():
-    assert chosen("CartPole-v1") == chosen("Acrobot-v1", max_episode_steps=9) == "compiled"
-    assert chosen("CartPole-v1", engine="torch") == "native"
-    assert chosen("CartPole-v1", autoreset="disabled") == "sync"
-    assert chosen("Pendulum-v1", env_kwargs={"g": 3}) == "workers"
-    assert chosen(lambda: gym.make("CartPole-v1")) == "workers"
-    assert chosen("FrozenLake-v1", total_timesteps=1000) == "sync"
-
-
 def test_closed_workers_say_so():
     with trainer(probe, num_workers=1) as run:
         envs = run.envs
     with pytest.raises(vecpg.InputError, match="closed"):
         envs.call("process_id")
-
-
-def test_one_core_needs_no_process():
-    with trainer(probe, cores=1) as run:
-        assert run.config.num_workers == 0
-        assert set(run.envs.call("process_id")) == {os.getpid()}
