@@ -2,30 +2,38 @@
 
 import traceback
 import warnings
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, SupportsFloat
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Space
 from numpy.typing import NDArray
 
 from vecpg.config.options import MAX_ENVS
 from vecpg.envs.checks import BadEnvOutput
 from vecpg.envs.infos import InfoSums
+from vecpg.envs.spaces import GymSpace
 from vecpg.errors import EnvError, InputError
 
-EnvFlags = NDArray[np.bool_]
+EnvFlags = NDArray[np.bool_]  # a flag for each env
+# One gymnasium env, and what its `reset` and `step` return.
+GymEnv = gym.Env[Any, Any]
+GymReset = tuple[object, dict[str, object]]
+GymStep = tuple[object, SupportsFloat, bool, bool, dict[str, Any]]
 
-ENV_FAULTS = Exception, SystemExit  # an env that calls sys.exit has not finished the run
-# Added to an env's seed for the global generators' streams: as it is made, and around its steps.
-SEED_OFFSET_MAKING, SEED_OFFSET_BETWEEN = 2**31, 2**31 + 2**29
-_NORMALISING_WRAPPERS = "NormalizeObservation", "NormalizeReward", "VecNormalize"
+ENV_EXCEPTIONS = Exception, SystemExit  # an env that calls sys.exit has not finished the run
+# Added to an env's seed to seed the global generators: while it is made, and between its steps.
+SEED_OFFSET_MAKING = 2**31
+SEED_OFFSET_BETWEEN = 2**31 + 2**29
 
 
 class EpisodeEnds(NamedTuple):
+    """The episodes that ended in one step. Where both flags are set, termination wins."""
+
     terminated: EnvFlags
     truncated: EnvFlags
     # By env, for those that timed out. An env that gave no final observation is missing.
-    final_observations: dict[int, Any]
+    final_observations: dict[int, object]
     info_sums: InfoSums
 
     @classmethod
@@ -42,45 +50,67 @@ class ResetResult(NamedTuple):
 class StepResult(NamedTuple):
     observations: Any  # what each env acts on next: never a final observation
     masks: Any  # for those observations
-    rewards: Any
+    rewards: list[float] | np.ndarray
     valid: EnvFlags | None  # false where the step only reset an env; None if all are true
     episode_ends: EpisodeEnds | None  # None if no episode ended
 
 
 class EnvDescription(NamedTuple):
-    observation_space: Space[Any]
-    action_space: Space[Any]
+    observation_space: GymSpace
+    action_space: GymSpace
     time_limit: int | None
 
 
 class Envs(Protocol):
+    """What samplers and evaluation need of a batch of envs."""
+
     num_envs: int
     description: EnvDescription
 
     def reset(self, seed: int | None) -> ResetResult:
         """Start new episodes, in env i with `seed + i`."""
 
-    def step(self, actions: Any, playing: EnvFlags | None = None) -> StepResult:
+    def step(self, actions: object, playing: EnvFlags | None = None) -> StepResult:
         """Step the envs. Those that are not `playing` are invalid, and need not be stepped."""
 
     def close(self) -> None: ...
 
 
-class Peeking:
-    """Only a reset shows whether envs give masks. `peek` keeps it for the first episodes."""
+class PeekableEnvs:
+    """Envs whose first reset can be looked at early, as only a reset shows if they give masks."""
 
     _peeked: tuple[int, ResetResult] | None = None
 
     def peek(self, seed: int) -> ResetResult:
+        """Reset now, and keep the result for the next `reset` if that has the same seed."""
         self._peeked = seed, self._reset(seed)
         return self._peeked[1]
 
     def reset(self, seed: int | None) -> ResetResult:
-        peeked, self._peeked = self._peeked, None
-        return peeked[1] if peeked and peeked[0] == seed else self._reset(seed)
+        peeked_seed, result = self._peeked or (None, None)
+        self._peeked = None
+        return result if result and peeked_seed == seed else self._reset(seed)
 
     def _reset(self, seed: int | None) -> ResetResult:
         raise NotImplementedError
+
+
+class TransparentWrapper(gym.Wrapper[object, object, object, object]):
+    """The base of the wrappers that vecpg adds. `set_attr` never stops at them."""
+
+    def set_wrapper_attr(self, name: str, value: object, *, force: bool = True) -> bool:
+        is_set = self.env.set_wrapper_attr(name, value, force=False)
+        return is_set or (force and self.unwrapped.set_wrapper_attr(name, value))
+
+
+def common_description(descriptions: Sequence[EnvDescription]) -> EnvDescription:
+    """The spaces that all envs share, and their time limit if they share that too."""
+    first, *others = [(env.observation_space, env.action_space) for env in descriptions]
+    for spaces in others:
+        if spaces != first:
+            raise InputError(f"all envs must have the same spaces; got {first} and {spaces}")
+    limits = {env.time_limit for env in descriptions}
+    return EnvDescription(*first, limits.pop() if len(limits) == 1 else None)
 
 
 def env_seed(seed: int, offset: int = 0, *, evaluation: bool = False) -> int:
@@ -89,11 +119,12 @@ def env_seed(seed: int, offset: int = 0, *, evaluation: bool = False) -> int:
     Steps of the golden ratio keep the ranges of nearby seeds as far apart as they can be.
     """
     span = 2**30 - MAX_ENVS
-    return (seed * 662_960_887 + offset) % span + evaluation * 2**30
+    start = 2**30 if evaluation else 0
+    return start + (seed * 662_960_887 + offset) % span
 
 
 def env_failure(index: int | None, error: BaseException) -> EnvError:
-    """An error that carries the traceback as text, and so can cross to another process."""
+    """An EnvError for what an env raised. It has the traceback as text, to cross processes."""
     if isinstance(error, BadEnvOutput):
         return error.in_env(index)
     culprit = "the vector env" if index is None else f"env {index}"
@@ -101,22 +132,8 @@ def env_failure(index: int | None, error: BaseException) -> EnvError:
     return EnvError(f"{culprit} raised {type(error).__name__}: {error}\n\n{trace}")
 
 
-def close_env(env: Any) -> None:
+def close_env(env: GymEnv) -> None:
     try:
         env.close()
-    except Exception as error:  # no reason to lose what comes after
+    except Exception as error:  # it must not cost the run its results
         warnings.warn(f"an env raised {error!r} as it closed", stacklevel=1)
-
-
-def check_normalising(wrapper: Any, may_refuse: bool = False) -> None:
-    """Where vecpg makes the wrapper, the policy would be useless without its statistics."""
-    name = type(wrapper).__name__
-    if name not in _NORMALISING_WRAPPERS or not getattr(wrapper, "update_running_mean", True):
-        return
-    message = (
-        f"the statistics of the {name} wrapper are not saved with the policy. Remove the wrapper: "
-        "vecpg normalises observations and rewards itself."
-    )
-    if may_refuse and name == "NormalizeObservation":
-        raise InputError(message)
-    warnings.warn(message, stacklevel=1)

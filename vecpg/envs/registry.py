@@ -1,7 +1,6 @@
 """Finding envs and wrappers by name, and carrying gymnasium's registry to a worker."""
 
 import ast
-import importlib
 import importlib.util
 import inspect
 import os
@@ -12,17 +11,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from types import ModuleType
 
 import cloudpickle
 import gymnasium as gym
 from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
-from vecpg.envs.isolation.global_generators import RngStreams
+from vecpg.envs.interface import GymEnv
+from vecpg.envs.isolation.imports import import_repeatably, load_entry_point
 from vecpg.errors import InputError
 
-_PACKAGES = {
+# The module that registers the ids with each prefix.
+_MODULES_BY_PREFIX = {
     "ALE/": "ale_py",
     "MiniGrid-": "minigrid",
     "BabyAI-": "minigrid",
@@ -30,36 +31,25 @@ _PACKAGES = {
 }
 
 
-def imported(module: str) -> Any:
-    """A module that is installed, or else one in the current folder."""
-    if module not in sys.modules and not importlib.util.find_spec(module.partition(".")[0]):
-        sys.path.extend({os.getcwd()} - {*sys.path})
-    return _import_repeatably(module)
+def _import(module: str) -> ModuleType:
+    """Import a module that is installed, or else one in the current folder."""
+    is_known = module in sys.modules or importlib.util.find_spec(module.partition(".")[0])
+    if not is_known and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return import_repeatably(module)
 
 
-def _import_repeatably(module: str) -> Any:
-    """What a module draws at random as it loads is then the same in every run and process."""
-    if module not in sys.modules:
-        with RngStreams(0).in_effect():
-            importlib.import_module(module)
-    return importlib.import_module(module)
-
-
-def find_wrapper(text: str) -> Callable[..., Any]:
-    """From `module:Class` or `module:Class(arguments)`, whose arguments are only ever literals."""
+def find_wrapper(text: str) -> Callable[[GymEnv], GymEnv]:
+    """The wrapper that `module:Class` or `module:Class(literal arguments)` describes."""
     path, bracket, rest = text.partition("(")
     module, _, name = path.strip().replace(":", ".").rpartition(".")
     try:
-        wrapper = getattr(imported(module or "gymnasium.wrappers"), name)
+        wrapper = getattr(_import(module or "gymnasium.wrappers"), name)
     except Exception as error:  # importing runs the module, which can raise anything
         raise InputError(f"cannot find the wrapper {path}: {error}") from error
     try:
-        call: Any = ast.parse(f"_{bracket}{rest}" if bracket else "_()", mode="eval").body
-        if not isinstance(call.func, ast.Name) or not all(word.arg for word in call.keywords):
-            raise ValueError
-        args = [ast.literal_eval(argument) for argument in call.args]
-        kwargs = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-    except (SyntaxError, ValueError, TypeError, AttributeError, MemoryError, RecursionError):
+        args, kwargs = _literal_arguments(f"({rest}" if bracket else "()")
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
         raise InputError(f"the arguments in {text} must be literals, such as (size=4)") from None
     # A run's config names its wrappers, so anything else would let a file call any function.
     if not (isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper)):
@@ -68,20 +58,36 @@ def find_wrapper(text: str) -> Callable[..., Any]:
         inspect.signature(wrapper).bind(None, *args, **kwargs)
     except TypeError as error:
         raise InputError(f"the arguments in {text} do not fit the wrapper: {error}") from None
-    return partial(_wrapped, wrapper, args, kwargs)
+    return partial(_wrap, wrapper, args, kwargs)
 
 
-def _wrapped(wrapper: Any, args: list[Any], kwargs: dict[str, Any], env: Any) -> Any:
+def _literal_arguments(text: str) -> tuple[list[object], dict[str, object]]:
+    """The positional and keyword arguments in a text such as `(1, size=4)`."""
+    call = ast.parse(f"_{text}", mode="eval").body
+    if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+        raise ValueError("not a single call")
+    kwargs = {}
+    for keyword in call.keywords:
+        if keyword.arg is None:
+            raise ValueError("** is not allowed")
+        kwargs[keyword.arg] = ast.literal_eval(keyword.value)
+    return [ast.literal_eval(argument) for argument in call.args], kwargs
+
+
+def _wrap(wrapper: type, args: list[object], kwargs: dict[str, object], env: GymEnv) -> GymEnv:
     return wrapper(env, *args, **kwargs)
 
 
 def find_spec(env_id: str) -> EnvSpec:
+    """The spec of `Name-v0` or `module:Name-v0`. Without a version, that of the newest."""
     module, _, name = env_id.rpartition(":")
     if not module and name not in gym.registry:
-        module = next((own for start, own in _PACKAGES.items() if name.startswith(start)), "")
+        for prefix, candidate in _MODULES_BY_PREFIX.items():
+            if name.startswith(prefix):
+                module = candidate
     try:
         if module:
-            imported(module)
+            _import(module)
         namespace, base, version = registration.parse_env_id(name)
         if version is None and name not in gym.registry:
             version = registration.find_highest_version(namespace, base)
@@ -97,21 +103,14 @@ def find_spec(env_id: str) -> EnvSpec:
 
 
 def _portable(spec: EnvSpec) -> EnvSpec:
-    """Other processes never import the user's script, so its classes must travel by value."""
+    """Load an entry point that is in the user's script, which other processes never import."""
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         return replace(spec, entry_point=load_entry_point(spec.entry_point))
     return spec
 
 
-def load_entry_point(entry_point: Any) -> Any:
-    if not isinstance(entry_point, str):
-        return entry_point
-    _import_repeatably(entry_point.partition(":")[0])
-    return registration.load_env_creator(entry_point)
-
-
 def packed_registry() -> list[bytes]:
-    """The specs, packed so that reading one does not yet import its env's module."""
+    """The pickled specs. Unpickling one does not yet import its env's module."""
     packed = []
     for spec in gym.registry.values():
         with suppress(Exception):  # most likely an id that this run does not use
@@ -124,7 +123,7 @@ def packed_registry() -> list[bytes]:
 
 
 def adopt_registry(packed: list[bytes]) -> None:
-    """Know the ids that the parent knows, wherever it registered them."""
+    """Register the parent's specs in this process."""
     warnings.filterwarnings("ignore", ".*Overriding environment")
     for pickled in packed:
         with suppress(Exception):
@@ -132,5 +131,5 @@ def adopt_registry(packed: list[bytes]) -> None:
             gym.registry[spec.id] = spec
 
 
-def _call_pickled(function: bytes, /, **kwargs: Any) -> Any:
+def _call_pickled(function: bytes, /, **kwargs: object) -> GymEnv:
     return pickle.loads(function)(**kwargs)

@@ -1,38 +1,47 @@
-"""How to make one env, from an id or from functions. A source can be sent to another process."""
+"""How to make one env, from an id or from functions."""
 
 import reprlib
-import sys
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from vecpg.config.options import Config
 from vecpg.envs.adapters import atari
-from vecpg.envs.adapters.other_libraries import GymApiAdapter, is_batched, wrapper_chain
+from vecpg.envs.adapters.other_libraries import (
+    GymApiAdapter,
+    check_normalising,
+    describe,
+    is_batched,
+    quieten_mujoco,
+    wrapper_chain,
+)
 from vecpg.envs.adapters.true_score import use_true_score
 from vecpg.envs.compiled import CompiledEnv
 from vecpg.envs.interface import (
-    ENV_FAULTS,
+    ENV_EXCEPTIONS,
     SEED_OFFSET_BETWEEN,
     SEED_OFFSET_MAKING,
-    EnvDescription,
-    check_normalising,
+    GymEnv,
     close_env,
     env_failure,
     env_seed,
 )
 from vecpg.envs.isolation.global_generators import RngStreams, branch, seed_process
+from vecpg.envs.isolation.imports import load_entry_point
 from vecpg.envs.isolation.isolated_env import IsolatedEnv
 from vecpg.envs.isolation.shared_state import SharedState
-from vecpg.envs.registry import find_spec, find_wrapper, load_entry_point
+from vecpg.envs.registry import find_spec, find_wrapper
 from vecpg.errors import EnvError, InputError, VecpgError
 
-_EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "phys2d": "jax", "tabular": "jax"}
+EnvFunction = Callable[..., Any]  # returns an env of gymnasium or of another library
+Result = TypeVar("Result")
+
+# The extra of gymnasium that each of its families of envs needs.
+_GYMNASIUM_EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "phys2d": "jax", "tabular": "jax"}
 ONE_PER_PROCESS = (
     "If the simulator allows one instance per process, use --vectorization workers with as many "
     "--num-workers as --num-envs."
@@ -41,113 +50,56 @@ ONE_PER_PROCESS = (
 
 @dataclass(frozen=True)
 class EnvSource:
-    maker: EnvSpec | Callable[..., Any] | tuple[Callable[..., Any], ...]  # or a function per env
+    """All that is needed to make a run's envs. It can be pickled and sent to a worker."""
+
+    maker: EnvSpec | EnvFunction | tuple[EnvFunction, ...]  # a tuple has a function per env
     kwargs: dict[str, Any] = field(default_factory=dict)
     max_episode_steps: int | None = None
-    wrappers: tuple[Callable[..., Any], ...] = ()
-    timeout_key: str | None = None
-    first_seed: int = 0  # that of env 0's first reset
+    wrappers: tuple[EnvFunction, ...] = ()
+    timeout_key: str | None = None  # the info key that marks a timeout, if not a usual one
+    first_seed: int = 0  # of env 0's first reset
     reads_masks: bool = True
-    is_for_evaluation: bool = False
-    is_for_new_run: bool = False
-
-    @classmethod
-    def for_training(cls, env: Any, config: Config, rank: int = 0) -> "EnvSource":
-        """`env` is None where the config has an id."""
-        own = config.env_kwargs, config.max_episode_steps, config.wrappers, config.timeout_key
-        return replace(
-            cls.of(config.env_id or env, *own),
-            first_seed=env_seed(config.seed, rank * config.num_envs),
-            reads_masks=config.action_masks,
-        )
-
-    @classmethod
-    def for_evaluation(cls, env: Any, config: Config, eval_env: Any = None) -> "EnvSource":
-        """An env of its own does not take the training env's arguments, only its wrappers."""
-        other, kwargs = eval_env or config.eval_env_id, config.eval_env_kwargs
-        limit = config.eval_max_episode_steps or (None if other else config.max_episode_steps)
-        kwargs = kwargs if other else config.env_kwargs | kwargs
-        wrappers = config.wrappers if config.eval_wrappers is None else config.eval_wrappers
-        return cls.of(other or config.env_id or env, kwargs, limit, wrappers, config.timeout_key)
+    is_for_evaluation: bool = False  # envs then give their true score
+    is_for_new_run: bool = False  # NormalizeObservation is then an error, and not only a warning
 
     @classmethod
     def of(
         cls,
-        env: Any,
-        kwargs: dict[str, Any],
+        env: object,
+        kwargs: dict[str, object],
         max_episode_steps: int | None,
-        wrappers: Sequence[Any] = (),
+        wrappers: Sequence[str | EnvFunction] = (),
         timeout_key: str | None = None,
     ) -> "EnvSource":
-        if isinstance(env, gym.Env):
-            raise InputError(
-                "one env cannot be stepped as many. Pass a function that makes it, such as "
-                "lambda: gymnasium.make(...)."
-            )
-        if isinstance(env, list | tuple) and env and all(map(callable, env)):
-            env = tuple(env)
-        elif not (isinstance(env, str | EnvSpec) or callable(env)):
-            raise InputError(
-                "expected an env id, a function that makes an env, a list of such functions, or a "
-                f"VectorEnv; got {reprlib.repr(env)}"
-            )
-        if "max_episode_steps" in kwargs and isinstance(env, str | EnvSpec):
-            raise InputError("set the time limit with --max-episode-steps, not in the env's kwargs")
-        maker = find_spec(env) if isinstance(env, str) else env
-        found = tuple(own if callable(own) else find_wrapper(own) for own in wrappers)
-        return cls(maker, kwargs, max_episode_steps, found, timeout_key)
+        """The source for an id, a spec, a function that makes an env, or a list of functions."""
+        maker = _as_maker(env, kwargs)
+        functions = tuple(wrap if callable(wrap) else find_wrapper(wrap) for wrap in wrappers)
+        return cls(maker, kwargs, max_episode_steps, functions, timeout_key)
+
+    @classmethod
+    def for_training(cls, env: object, config: Config, rank: int = 0) -> "EnvSource":
+        """The source of one rank's training envs. `env` is None if the config has an id."""
+        env, limit = config.env_id or env, config.max_episode_steps
+        source = cls.of(env, config.env_kwargs, limit, config.wrappers, config.timeout_key)
+        first_seed = env_seed(config.seed, rank * config.num_envs)
+        return replace(source, first_seed=first_seed, reads_masks=config.action_masks)
+
+    @classmethod
+    def for_evaluation(cls, env: object, config: Config, eval_env: object = None) -> "EnvSource":
+        """The source of evaluation envs. A separate env gets no training kwargs or time limit."""
+        kwargs, limit = config.eval_env_kwargs, config.eval_max_episode_steps
+        eval_env = eval_env or config.eval_env_id
+        if not eval_env:
+            eval_env = config.env_id or env
+            kwargs = config.env_kwargs | kwargs
+            limit = limit or config.max_episode_steps
+        wrappers = config.wrappers if config.eval_wrappers is None else config.eval_wrappers
+        return cls.of(eval_env, kwargs, limit, wrappers, config.timeout_key)
 
     def evaluating(self, seed: int, reads_masks: bool) -> "EnvSource":
+        """A copy whose envs have evaluation seeds and give their true score."""
         first_seed = env_seed(seed, evaluation=True)
         return replace(self, first_seed=first_seed, reads_masks=reads_masks, is_for_evaluation=True)
-
-    @property
-    def size(self) -> int | None:
-        """The number of envs, if each has a function of its own."""
-        return len(self.maker) if isinstance(self.maker, tuple) else None
-
-    @property
-    def is_changed(self) -> bool:
-        """Whether more than the time limit differs from what the maker alone gives."""
-        return bool(self.kwargs or self.wrappers or self.timeout_key)
-
-    @property
-    def prefers_native(self) -> bool:
-        """Whether the id's own vector env is its only form, or its standard one."""
-        spec = self.maker
-        is_standard = atari.is_atari(spec) and not self.wrappers
-        return is_standard or (isinstance(spec, EnvSpec) and spec.entry_point is None)
-
-    def shared_state(
-        self, envs: Sequence[Any] = (), whole_packages: bool = False, **other_code: Any
-    ) -> SharedState:
-        """A snapshot. `envs` that are already made show classes that the source does not name."""
-        maker, kwargs = self.maker, [self.kwargs]
-        if isinstance(spec := maker, EnvSpec):
-            entry_points = spec.entry_point, *(own.entry_point for own in spec.additional_wrappers)
-            maker = self.guarded(lambda: tuple(map(load_entry_point, entry_points)), None)
-            kwargs.append(spec.kwargs)
-        layers = (type(layer) for env in envs for layer in wrapper_chain(env))
-        classes = tuple(kind for kind in dict.fromkeys(layers) if kind.__module__[:6] != "vecpg.")
-        return SharedState(
-            whole_packages,
-            function=maker,
-            kwargs=kwargs,
-            wrappers=self.wrappers,
-            classes=classes,
-            **other_code,
-        )
-
-    def enter_process(self, first: int, branches: bool = True) -> None:
-        """Give a process whose envs start at index `first` random numbers of its own."""
-        seed_process(SEED_OFFSET_BETWEEN + self.first_seed + first)
-        if first and branches:
-            self.branch_generators(first)
-
-    def branch_generators(self, index: int) -> None:
-        """Each process has a copy of a generator that envs share, and all would draw alike."""
-        for generator in self.shared_state().generators:
-            branch(generator, index)
 
     @property
     def name(self) -> str:
@@ -157,38 +109,66 @@ class EnvSource:
         return name if name.isidentifier() else "env"
 
     @property
+    def entry_point(self) -> str:
+        """The spec's entry point as text. Empty if the maker is no spec."""
+        return str(getattr(self.maker, "entry_point", ""))
+
+    @property
+    def size(self) -> int | None:
+        """The number of envs, if each has its own function."""
+        return len(self.maker) if isinstance(self.maker, tuple) else None
+
+    @property
+    def has_wrappers(self) -> bool:
+        """Whether the options or the spec add wrappers."""
+        return bool(self.wrappers or getattr(self.maker, "additional_wrappers", ()))
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether the options change more about the env than its time limit."""
+        return bool(self.kwargs or self.wrappers or self.timeout_key)
+
+    @property
+    def prefers_native(self) -> bool:
+        """Whether the id's own vector env is its only form, or its standard one."""
+        is_vector_only = isinstance(self.maker, EnvSpec) and self.maker.entry_point is None
+        return is_vector_only or (atari.is_atari(self.maker) and not self.wrappers)
+
+    @property
     def definition(self) -> CompiledEnv | None:
         """The user's CompiledEnv with its time limit, if that alone is what this source makes."""
-        maker: Any = self.maker
+        maker: object = self.maker
         limit = self.max_episode_steps
         if isinstance(maker, EnvSpec):
             if maker.kwargs or maker.additional_wrappers:
                 return None
-            limit, maker = limit or maker.max_episode_steps, maker.entry_point
-            maker = self.guarded(lambda: load_entry_point(maker), None)
+            limit = limit or maker.max_episode_steps
+            maker = self._load(maker.entry_point)
         if not isinstance(maker, CompiledEnv) or self.is_changed:
             return None
         return replace(maker, max_episode_steps=limit or maker.max_episode_steps)
 
-    def make(self, index: int = 0) -> gym.Env[Any, Any]:
-        env: gym.Env[Any, Any]
-        if self._is_gymnasiums:
-            env = self.guarded(partial(self._make, index), index)
-            return env
+    def make(self, index: int = 0) -> GymEnv:
+        """Make env `index`, with its wrappers and time limit."""
+        make_wrapped = partial(self._make_wrapped, index)
+        if self.entry_point.startswith("gymnasium.") and not self.has_wrappers:
+            # Gymnasium's envs are new objects with their own generators, and need no isolation.
+            return self.call_explaining_errors(make_wrapped, index)
         with RngStreams(SEED_OFFSET_MAKING + self.first_seed + index):
-            env = self.guarded(self.definition or partial(self._make, index), index)
+            env = self.call_explaining_errors(self.definition or make_wrapped, index)
+        layers = list(wrapper_chain(env))
         try:
-            for layer in wrapper_chain(env):
-                check_normalising(layer, self.is_for_new_run)
+            for layer in layers:
+                check_normalising(layer, may_refuse=self.is_for_new_run)
         except InputError:
             close_env(env)
             raise
         if self.is_for_evaluation:
             use_true_score(env)
-        return IsolatedEnv(env)
+        return IsolatedEnv(env, innermost=layers[-1])
 
-    def make_more(self, envs: list[gym.Env[Any, Any]], indices: range) -> None:
-        """Add envs to those of this process. If one cannot be made, all are closed."""
+    def make_more(self, envs: list[GymEnv], indices: range) -> None:
+        """Append envs to `envs`. If one cannot be made, all are closed."""
         try:
             envs.extend(map(self.make, indices))
         except BaseException as error:
@@ -198,60 +178,92 @@ class EnvSource:
                 close_env(envs.pop())
             raise error
 
-    @property
-    def _is_gymnasiums(self) -> bool:
-        """Its envs are new objects that draw from their own generators."""
-        is_own = str(getattr(self.maker, "entry_point", "")).startswith("gymnasium.")
-        return is_own and not (self.wrappers or getattr(self.maker, "additional_wrappers", ()))
-
-    def guarded(self, make: Callable[[], Any], index: int | None) -> Any:
+    def call_explaining_errors(self, make: Callable[[], Result], index: int | None) -> Result:
         """Call `make`, and turn what it raises into an error that names the remedy."""
         try:
             return make()
         except VecpgError:
             raise
         except (gym.error.DependencyNotInstalled, ImportError) as error:
-            entry_point = str(getattr(self.maker, "entry_point", ""))
-            extras = [extra for part, extra in _EXTRAS.items() if f"envs.{part}" in entry_point]
-            remedy = f'Run: pip install "gymnasium[{extras[0]}]"' if extras else "Install it."
+            remedy = "Install it."
+            for family, extra in _GYMNASIUM_EXTRAS.items():
+                if f"envs.{family}" in self.entry_point:
+                    remedy = f'Run: pip install "gymnasium[{extra}]"'
             raise InputError(f"{self.name} needs a missing package ({error}). {remedy}") from error
-        except ENV_FAULTS as error:
+        except ENV_EXCEPTIONS as error:
             if isinstance(error, TypeError) and "unexpected keyword argument" in str(error):
                 cause = str(error).split(" was raised from")[0]
                 raise InputError(f"cannot make {self.name}: {cause}. Check its kwargs.") from error
             raise env_failure(index, error) from error
 
-    def _make(self, index: int) -> gym.Env[Any, Any]:
+    def shared_state(
+        self, envs: Sequence[object] = (), whole_packages: bool = False, **other_code: object
+    ) -> SharedState:
+        """A snapshot of the state that the envs share.
+
+        `envs` that are already made add the classes that the source does not name.
+        """
+        function: object = self.maker
+        kwargs = [self.kwargs]
+        if isinstance(self.maker, EnvSpec):
+            wrappers = (wrapper.entry_point for wrapper in self.maker.additional_wrappers)
+            function = tuple(map(self._load, (self.maker.entry_point, *wrappers)))
+            kwargs.append(self.maker.kwargs)
+        classes = dict.fromkeys(type(layer) for env in envs for layer in wrapper_chain(env))
+        return SharedState(
+            whole_packages,
+            function=function,
+            kwargs=kwargs,
+            wrappers=self.wrappers,
+            classes=tuple(cls for cls in classes if not cls.__module__.startswith("vecpg.")),
+            **other_code,
+        )
+
+    def enter_process(self, first: int, branches: bool = True) -> None:
+        """Seed the global generators of a process whose envs start at index `first`."""
+        seed_process(SEED_OFFSET_BETWEEN + self.first_seed + first)
+        if first and branches:
+            self.branch_generators(first)
+
+    def branch_generators(self, index: int) -> None:
+        """Reseed the generators that the envs share, or each process's copy would draw alike."""
+        for generator in self.shared_state().generators:
+            branch(generator, index)
+
+    def _load(self, entry_point: object) -> object:
+        return self.call_explaining_errors(partial(load_entry_point, entry_point), None)
+
+    def _make_wrapped(self, index: int) -> GymEnv:
         maker = self.maker[index] if isinstance(self.maker, tuple) else self.maker
-        env = self._from_spec(maker) if isinstance(maker, EnvSpec) else self._from_call(maker)
+        env = self._from_spec(maker) if isinstance(maker, EnvSpec) else self._from_function(maker)
+        if not self.wrappers:
+            return env
         for wrap in self.wrappers:
             env = wrap(env)
-        return (
-            GymApiAdapter(env, self.timeout_key) if self.wrappers else env
-        )  # they may mark timeouts
+        return GymApiAdapter(env, self.timeout_key)  # again, as a wrapper may mark timeouts
 
-    def _from_spec(self, spec: EnvSpec) -> gym.Env[Any, Any]:
+    def _from_spec(self, spec: EnvSpec) -> GymEnv:
         if spec.entry_point is None:
             raise InputError(f"{spec.id} exists only as a vector env. Use --vectorization auto.")
         creator = load_entry_point(spec.entry_point)
-        _keep_mujoco_quiet()
-        # The checking wrappers would cost every step; vecpg checks what it needs itself.
+        quieten_mujoco()
+        # Gymnasium's checking wrappers would slow every step, and vecpg has its own checks.
         spec = replace(spec, order_enforce=False, disable_env_checker=True)
-        # Wrappers around single frames are a user's own preprocessing.
-        if atari.is_atari(spec) and not (self.wrappers and self.kwargs.get("frameskip") == 1):
+        has_user_preprocessing = self.wrappers and self.kwargs.get("frameskip") == 1
+        if atari.is_atari(spec) and not has_user_preprocessing:
             return atari.make_single(spec, self.kwargs, self.max_episode_steps)
-        if self.timeout_key or not str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
-            spec = replace(spec, entry_point=partial(self._created, creator))
+        if self.timeout_key or not self.entry_point.startswith(("gymnasium.", "ale_py.")):
+            spec = replace(spec, entry_point=partial(self._create_adapted, creator))
         return gym.make(spec, max_episode_steps=self.max_episode_steps, **self.kwargs)
 
-    def _from_call(self, function: Callable[..., Any]) -> gym.Env[Any, Any]:
-        env, limit = self._created(function, **self.kwargs), self.max_episode_steps
+    def _from_function(self, function: EnvFunction) -> GymEnv:
+        env, limit = self._create_adapted(function, **self.kwargs), self.max_episode_steps
         require_reachable(limit, describe(env).time_limit)
         return gym.wrappers.TimeLimit(env, limit) if limit else env
 
-    def _created(self, creator: Any, /, **kwargs: Any) -> gym.Env[Any, Any]:
+    def _create_adapted(self, creator: EnvFunction, /, **kwargs: object) -> GymEnv:
         env = creator(**kwargs)
-        if is_batched(env) or not all(hasattr(env, name) for name in ("step", "action_space")):
+        if is_batched(env) or not (hasattr(env, "step") and hasattr(env, "action_space")):
             raise InputError(
                 f"the env function must return a gymnasium.Env; got {type(env).__name__}. "
                 "Pass a batch of envs itself, from Python, and not a function or an id."
@@ -259,27 +271,32 @@ class EnvSource:
         return GymApiAdapter(env, self.timeout_key)
 
 
-def describe(env: gym.Env[Any, Any]) -> EnvDescription:
-    timers = [layer for layer in wrapper_chain(env) if isinstance(layer, gym.wrappers.TimeLimit)]
-    limits = [timer._max_episode_steps for timer in timers]
-    return EnvDescription(env.observation_space, env.action_space, min(limits, default=None))
-
-
-def require_reachable(limit: int | None, own_limit: int | None) -> None:
-    if limit and own_limit and limit > own_limit:
+def require_reachable(limit: int | None, env_limit: int | None) -> None:
+    """Refuse a time limit that is longer than the one that the env already has."""
+    if limit and env_limit and limit > env_limit:
         raise InputError(
-            f"the env has its own time limit of {own_limit} steps, so a limit of {limit} would "
+            f"the env has its own time limit of {env_limit} steps, so a limit of {limit} would "
             "never be reached. Make the env with the longer limit."
         )
 
 
-def _keep_mujoco_quiet() -> None:
-    """MuJoCo writes its warnings into the working directory, and one for every HalfCheetah."""
-
-    def warn(message: str) -> None:
-        if "settotalmass" not in message:
-            warnings.warn(f"MuJoCo: {message}", stacklevel=1)
-
-    mujoco = sys.modules.get("mujoco")
-    if mujoco and mujoco.get_mju_user_warning() is None:
-        mujoco.set_mju_user_warning(warn)
+def _as_maker(
+    env: object, kwargs: dict[str, object]
+) -> EnvSpec | EnvFunction | tuple[EnvFunction, ...]:
+    if isinstance(env, gym.Env):
+        raise InputError(
+            "one env cannot be stepped as many. Pass a function that makes it, such as "
+            "lambda: gymnasium.make(...)."
+        )
+    if isinstance(env, str | EnvSpec):
+        if "max_episode_steps" in kwargs:
+            raise InputError("set the time limit with --max-episode-steps, not in the env's kwargs")
+        return find_spec(env) if isinstance(env, str) else env
+    if isinstance(env, list | tuple) and env and all(map(callable, env)):
+        return tuple(env)
+    if callable(env):
+        return env
+    raise InputError(
+        "expected an env id, a function that makes an env, a list of such functions, or a "
+        f"VectorEnv; got {reprlib.repr(env)}"
+    )

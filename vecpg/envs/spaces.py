@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
-from numpy.typing import NDArray
 
-Path = tuple[Any, ...]
+GymSpace = Space[Any]
+Path = tuple[str | int, ...]  # the keys and indices that lead to a leaf
 
 SUPPORTED = "Box, Discrete, MultiDiscrete and MultiBinary spaces, in any nesting of Dict and Tuple"
 
 
 class Leaf(NamedTuple):
+    """One leaf of a space. Its path is empty if it is the whole space."""
+
     path: Path
     space: Any
 
@@ -26,19 +28,20 @@ class Leaf(NamedTuple):
         return isinstance(self.space, kinds) and 0 not in (self.space.shape or ())
 
     def pick(self, tree: Any) -> Any:
+        """This leaf of an observation or an action, or of a batch of them."""
         for key in self.path:
             tree = tree[key]
         return tree
 
 
-def leaves(space: Space[Any], path: Path = ()) -> list[Leaf]:
+def leaves(space: GymSpace, path: Path = ()) -> list[Leaf]:
     if not isinstance(space, Dict | Tuple):
         return [Leaf(path, space)]
     branches = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
     return [leaf for key, branch in branches for leaf in leaves(branch, (*path, key))]
 
 
-def unflatten(space: Space[Any], values: Iterator[Any]) -> Any:
+def unflatten(space: GymSpace, values: Iterator[object]) -> Any:
     """Dicts and tuples in the shape of `space`, with the next of `values` at each leaf."""
     if isinstance(space, Dict):
         return {key: unflatten(branch, values) for key, branch in space.spaces.items()}
@@ -47,7 +50,7 @@ def unflatten(space: Space[Any], values: Iterator[Any]) -> Any:
     return next(values)
 
 
-def map_leaves(space: Space[Any], function: Callable[..., Any], *trees: Any) -> Any:
+def map_leaves(space: GymSpace, function: Callable[..., object], *trees: object) -> Any:
     """Apply `function` at each supported leaf of some trees. The others become None."""
     if not isinstance(space, Dict | Tuple):
         return function(*trees)
@@ -57,8 +60,8 @@ def map_leaves(space: Space[Any], function: Callable[..., Any], *trees: Any) -> 
     return unflatten(space, results)
 
 
-def unbatch(batch: Any) -> Any:
-    """A sequence with each env's own tree, from a tree of arrays that have a row per env."""
+def unbatch(batch: object) -> Any:
+    """A sequence with a tree for each env, from a tree of arrays that have a row per env."""
     if isinstance(batch, Mapping):
         rows = zip(*map(unbatch, batch.values()), strict=True)
         return [dict(zip(batch, row, strict=True)) for row in rows]
@@ -67,10 +70,11 @@ def unbatch(batch: Any) -> Any:
     return batch
 
 
-def choices(space: Any) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def choices(space: GymSpace) -> tuple[np.ndarray, np.ndarray]:
     """For each entry of a space other than a Box: how many values it has, and the first."""
     if isinstance(space, MultiBinary):
         counts = np.full(int(np.prod(space.shape)), 2, np.int64)
-        return counts, 0 * counts
-    counts = space.n if isinstance(space, Discrete) else space.nvec
-    return np.ravel(counts).astype(np.int64), np.ravel(space.start).astype(np.int64)
+        return counts, np.zeros_like(counts)
+    assert isinstance(space, Discrete | MultiDiscrete)
+    sizes = space.n if isinstance(space, Discrete) else space.nvec
+    return np.ravel(sizes).astype(np.int64), np.ravel(space.start).astype(np.int64)

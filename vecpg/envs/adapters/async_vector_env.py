@@ -6,16 +6,17 @@ import queue
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
-from gymnasium import Env
+import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
-from vecpg.envs.interface import EnvDescription
+from vecpg.envs.interface import EnvDescription, GymEnv
 from vecpg.envs.spaces import leaves
 from vecpg.errors import EnvError, InputError, VecpgError
 from vecpg.system.forking import fork_in_new_thread, settle_in_fork
@@ -24,18 +25,30 @@ FORKS = sys.platform == "linux"  # so that the envs see this process's state
 _GRACE_SECONDS = 1.0
 
 
-class WatchedAsync(AsyncVectorEnv):
+class WatchedAsyncVectorEnv(AsyncVectorEnv):
+    """A thread watches the workers, and kills them all if one dies in the middle of a call."""
+
     def __init__(
-        self, makers: Sequence[Callable[[], Any]], mode: AutoresetMode, description: EnvDescription
+        self,
+        makers: Sequence[Callable[[], GymEnv]],
+        mode: AutoresetMode,
+        description: EnvDescription,
     ) -> None:
         self._first_to_end: int | None = None
         self._is_stepping = False  # stays true after a step that was cut short
         functions = [partial(_make_in_process, make, os.getpid(), description) for make in makers]
-        fits_shared_memory = all(leaf.is_supported for leaf in leaves(description[0]))
+        fits_shared_memory = all(
+            leaf.is_supported for leaf in leaves(description.observation_space)
+        )
         try:
-            context = "fork" if FORKS else None
-            start = partial(super().__init__, context=context, autoreset_mode=mode)
-            fork_in_new_thread(partial(start, functions, fits_shared_memory))
+            start = partial(
+                super().__init__,
+                functions,
+                shared_memory=fits_shared_memory,
+                context="fork" if FORKS else None,
+                autoreset_mode=mode,
+            )
+            fork_in_new_thread(start)
         except BaseException as error:
             self._kill()
             if isinstance(error, EOFError | ConnectionError):
@@ -46,17 +59,17 @@ class WatchedAsync(AsyncVectorEnv):
         sentinels = [process.sentinel for process in self.processes]
         threading.Thread(target=self._watch, args=[sentinels], daemon=True).start()
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: object) -> Any:
         self._is_stepping = True
         try:
             result = super().step(actions)
         except (EOFError, ConnectionError):
-            raise self._fault() from None
+            raise self._worker_error() from None
         self._is_stepping = False
         return result
 
-    def close_extras(self, *_: Any, **__: Any) -> None:
-        """After a fault gymnasium's own close can hang, or raise and leave processes behind."""
+    def close_extras(self, *_: object, **__: object) -> None:
+        """Close gracefully only if all is well: after an error gymnasium's close can hang."""
         with suppress(EOFError, ConnectionError):
             if self._is_idle() and all(p.is_alive() for p in self.processes):
                 super().close_extras()
@@ -65,18 +78,18 @@ class WatchedAsync(AsyncVectorEnv):
     def _raise_if_errors(self, successes: Iterable[bool]) -> None:
         # Gymnasium's uses the traceback as a format string, and so fails on a "%" in it.
         if not all(successes):
-            raise self._fault()
+            raise self._worker_error()
 
-    def _fault(self) -> Exception:
+    def _worker_error(self) -> Exception:
         with suppress(queue.Empty):
             index, _, error, trace = self.error_queue.get(timeout=_GRACE_SECONDS)
             return error if isinstance(error, VecpgError) else EnvError(f"in env {index}:\n{trace}")
-        return death_in(self, self._first_to_end)
+        return process_death_error(self, self._first_to_end)
 
     def _watch(self, sentinels: list[int]) -> None:
-        """The parent reads the envs in turn, so a stuck one would hide a fault in a later one."""
-        self._first_to_end = sentinels.index(wait(sentinels)[0])  # type: ignore[arg-type]
-        threading.Event().wait(_GRACE_SECONDS)
+        """Unblock the parent, which reads the envs in turn and may be waiting for a stuck one."""
+        self._first_to_end = _wait_for_first(sentinels)
+        time.sleep(_GRACE_SECONDS)
         if not self._is_idle():
             for process in self.processes:
                 process.kill()
@@ -92,22 +105,31 @@ class WatchedAsync(AsyncVectorEnv):
                 process.join()
 
 
-def death_in(envs: AsyncVectorEnv, index: int | None = None) -> EnvError:
+def process_death_error(envs: AsyncVectorEnv, index: int | None = None) -> EnvError:
+    """The error for the worker that died: that of env `index`, or else the first that is found."""
     if index is None:
-        sentinels = [process.sentinel for process in envs.processes]
-        if not (ended := wait(sentinels, _GRACE_SECONDS)):
-            return EnvError("the connection to an env's process broke")
-        index = sentinels.index(ended[0])  # type: ignore[arg-type]
+        index = _wait_for_first([process.sentinel for process in envs.processes], _GRACE_SECONDS)
+    if index is None:
+        return EnvError("the connection to an env's process broke")
     envs.processes[index].join()
     return EnvError(
         f"the process of env {index} died with exit code {envs.processes[index].exitcode}"
     )
 
 
-def _make_in_process(make: Callable[[], Any], parent_id: int, description: EnvDescription) -> Any:
+def _wait_for_first(sentinels: list[int], timeout: float | None = None) -> int | None:
+    """The index of a process that has ended, or None if none ends in time."""
+    ended = wait(sentinels, timeout)
+    return next((index for index, sentinel in enumerate(sentinels) if sentinel in ended), None)
+
+
+def _make_in_process(
+    make: Callable[[], GymEnv], parent_id: int, description: EnvDescription
+) -> GymEnv:
     if os.getpid() == parent_id:  # gymnasium makes one env in the parent, only for its spaces
-        stand_in: Any = Env()
-        stand_in.observation_space, stand_in.action_space, _ = description
+        stand_in: GymEnv = gym.Env()
+        stand_in.observation_space = description.observation_space
+        stand_in.action_space = description.action_space
         stand_in.metadata = {}
         return stand_in
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its children

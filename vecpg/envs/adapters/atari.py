@@ -1,44 +1,52 @@
 """ale-py's games with the standard preprocessing, and with their raw scores as rewards."""
 
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
-_FRAMES_PER_STEP = 4
+from vecpg.envs.interface import GymEnv, GymReset
+
+_FRAME_SKIP = 4
+_STACKED_FRAMES = 4
 
 
-def is_atari(spec: Any) -> bool:
+def is_atari(spec: object) -> bool:
     return getattr(spec, "namespace", None) == "ALE"
 
 
-def vector_kwargs(kwargs: dict[str, Any], limit: int | None, cores: int) -> dict[str, Any]:
-    """The learner clips the rewards, so that the scores can be reported."""
-    own = {"reward_clipping": False, "num_threads": cores, "autoreset_mode": "SameStep"}
+def vector_kwargs(kwargs: dict[str, Any], limit: int | None, cores: int) -> dict[str, object]:
+    """Arguments for ale-py's vector env. The learner clips rewards, so the env reports scores."""
+    defaults = {"reward_clipping": False, "num_threads": cores, "autoreset_mode": "SameStep"}
     if limit:
-        own["max_num_frames_per_episode"] = limit * kwargs.get("frameskip", _FRAMES_PER_STEP)
-    return own | kwargs
+        defaults["max_num_frames_per_episode"] = limit * kwargs.get("frameskip", _FRAME_SKIP)
+    return defaults | kwargs
 
 
-def time_limit(spec: Any) -> int:
+def time_limit(spec: EnvSpec) -> int:
     return int(spec.kwargs["max_num_frames_per_episode"] // spec.kwargs["frameskip"])
 
 
-def make_single(spec: Any, kwargs: dict[str, Any], limit: int | None) -> gym.Env[Any, Any]:
-    """One env that observes what those of ale-py's vector env do."""
-    own = spec.kwargs | kwargs
-    every_frame: dict[str, Any] = kwargs | {"frameskip": 1}
+def make_single(spec: EnvSpec, kwargs: dict[str, object], limit: int | None) -> GymEnv:
+    """One env with the same observations as those of ale-py's vector env."""
+    every_frame: dict[str, Any] = kwargs | {"frameskip": 1}  # the preprocessing skips frames
     env = gym.make(spec, **every_frame)
-    env = gym.wrappers.AtariPreprocessing(env, frame_skip=own["frameskip"])
-    env = gym.wrappers.FrameStackObservation(_FireAtStart(env), 4, padding_type="zero")
-    steps = own["max_num_frames_per_episode"] // own["frameskip"]
-    return gym.wrappers.TimeLimit(env, limit or steps)
+    spec = replace(spec, kwargs=spec.kwargs | kwargs)
+    env = gym.wrappers.AtariPreprocessing(env, frame_skip=spec.kwargs["frameskip"])
+    env = gym.wrappers.FrameStackObservation(
+        _FireAtStart(env), _STACKED_FRAMES, padding_type="zero"
+    )
+    return gym.wrappers.TimeLimit(env, limit or time_limit(spec))
 
 
-class _FireAtStart(gym.Wrapper[Any, Any, Any, Any]):
-    """Some games wait for the button."""
+class _FireAtStart(gym.Wrapper[object, object, object, object]):
+    """Presses FIRE after each reset, as some games do not start without it."""
 
-    def reset(self, **kwargs: Any) -> Any:
-        observation, info = self.env.reset(**kwargs)
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> GymReset:
+        observation, info = self.env.reset(seed=seed, options=options)
         meanings = self.env.get_wrapper_attr("get_action_meanings")()
         if "FIRE" in meanings:
             observation, *_, info = self.env.step(meanings.index("FIRE"))

@@ -1,128 +1,37 @@
-"""One adapter for each way in which a gymnasium vector env resets finished episodes."""
+"""One adapter for each way in which a vector env resets finished episodes.
 
-import traceback
+    mode        the final observation is     the next episode's first observation comes from
+    same-step   in the infos                 the step that ends the episode
+    next-step   what the last step returns   one more step, which is no transition
+    disabled    what the last step returns   `reset` with a mask
+
+To add a mode, subclass `VectorAdapter`, override its three hooks as needed, and list the class in
+`_ADAPTERS` and its name in `AUTORESETS`.
+"""
+
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from vecpg.config.options import AUTORESETS
-from vecpg.envs.actions import ActionCodec
 from vecpg.envs.adapters import other_libraries
-from vecpg.envs.adapters.async_vector_env import death_in
-from vecpg.envs.adapters.user_vector_env import IN_PLACE, checking_each_env, seed_workers
-from vecpg.envs.checks import BadEnvOutput, checked_column, length_of
-from vecpg.envs.group import common_description
-from vecpg.envs.infos import (
-    FINAL_KEYS,
-    FROM_METHOD,
-    IN_INFO,
-    MASK_KEY,
-    MASK_METHOD,
-    InfoSums,
-    has_mask,
-    info_entry,
-    late_mask,
-    mask_source,
-    takes_masks,
-)
-from vecpg.envs.interface import (
-    ENV_FAULTS,
-    EnvDescription,
-    EnvFlags,
-    EpisodeEnds,
-    Peeking,
-    ResetResult,
-    StepResult,
-    check_normalising,
-    env_failure,
-)
-from vecpg.envs.source import describe
-from vecpg.envs.spaces import leaves, map_leaves
-from vecpg.errors import EnvError, InputError
+from vecpg.envs.adapters.checked_vector_env import CheckedVectorEnv
+from vecpg.envs.adapters.user_vector_env import REWRITES_IN_PLACE
+from vecpg.envs.checks import BadEnvOutput
+from vecpg.envs.infos import FINAL_KEYS, Infos, InfoSums, info_entry
+from vecpg.envs.interface import EnvFlags, EpisodeEnds, ResetResult, StepResult
+from vecpg.envs.masks import IN_INFO
+from vecpg.envs.spaces import map_leaves
+from vecpg.errors import InputError
 
 
-class VectorAdapter(Peeking):
-    """A vector env behind the `Envs` interface. It is closed only if `close` is given.
+class VectorAdapter(CheckedVectorEnv):
+    """A vector env behind the `Envs` interface. `reset` and `step` copy tensors to the host."""
 
-    `device` is that of an env whose observations are tensors, once it has been reset. `reset` and
-    `step` copy those to the host, for evaluation; training uses `raw_reset` and `raw_step`.
-    """
-
-    mode: str
-
-    def __init__(
-        self, envs: Any, close: Callable[[], None] | None, key: str | None, reads_masks: bool
-    ) -> None:
-        self.envs, self._base, self._close = envs, other_libraries.base_of(envs), close
-        self.num_envs: int = getattr(envs, "num_envs", None) or self._base.num_envs
-        self._space, actions = other_libraries.single_spaces(envs)
-        self.description = EnvDescription(self._space, actions, _time_limit(self._base))
-        self.timeout_keys, self._actions = other_libraries.timeout_keys(key), ActionCodec(actions)
-        self._leaves = [leaf for leaf in leaves(self._space) if leaf.is_supported]
-        self.device: Any = None
-        self.mask_source: str | None = None
-        self._mask_method = other_libraries.env_methods(self._base, MASK_METHOD)
-        for layer in other_libraries.wrapper_chain(envs):
-            check_normalising(layer)
-        self._reads_masks, self._borrowed = reads_masks and takes_masks(actions), ExitStack()
-        self._is_each_env_checked = bool(close) or self._borrowed.enter_context(
-            checking_each_env(self._base, self.mode == "same-step")
-        )
-
-    def raw_reset(self, seed: int | None) -> tuple[Any, Any]:
-        self._peeked = None
-        if seed is not None and isinstance(self._base, AsyncVectorEnv) and not self._close:
-            self._guarded(seed_workers, self._base, seed)
-        observations, infos = self._guarded(other_libraries.seeded_reset, self.envs, seed)
-        for leaf in self._leaves[:1]:
-            first = self._guarded(leaf.pick, observations)
-            self.device = first.device if hasattr(first, "is_cuda") else None
-            if length_of(first) not in (None, self.num_envs):
-                raise InputError(
-                    f"the vector env has {self.num_envs} envs, but its reset gave {len(first)} "
-                    "rows. All envs must step together: leave out any batch_size."
-                )
-        if self._reads_masks:
-            reset_infos = other_libraries.infos_after_reset(self._base, infos)
-            self.mask_source = mask_source(self._space, reset_infos, bool(self._mask_method))
-        return observations, infos
-
-    def raw_step(self, actions: Any) -> tuple[Any, ...]:
-        """`truncated` is None from an env that gives one flag."""
-        result = self._guarded(self.envs.step, actions)
-        try:
-            if type(result) is not tuple or len(result) != 5:
-                result = other_libraries.with_two_flags(result, None)
-            observations, rewards, terminated, truncated, infos = result
-            rewards = checked_column(rewards, self.num_envs, "rewards")
-            terminated = checked_column(terminated, self.num_envs, "flags")
-            if truncated is not None:
-                truncated = checked_column(truncated, self.num_envs, "flags")
-            if self._reads_masks and not self.mask_source and length_of(infos):  # noqa: SIM102
-                if has_mask(infos[0] if isinstance(infos, list | tuple) and infos else infos):
-                    raise late_mask()
-        except BadEnvOutput as misfit:
-            raise misfit.in_env(None) from None
-        return observations, rewards, terminated, truncated, infos
-
-    def raw_masks(self, observations: Any, infos: Any) -> Any:
-        if self.mask_source == FROM_METHOD:
-            return self._guarded(self._mask_method)
-        is_in_info = self.mask_source == IN_INFO
-        return info_entry(
-            other_libraries.infos_after_reset(self._base, infos) if is_in_info else observations,
-            MASK_KEY,
-        )
-
-    def _reset(self, seed: int | None) -> ResetResult:
-        observations, infos = self._on_host(self.raw_reset(seed))
-        return ResetResult(observations, self._masks(observations, infos), self.mask_source)
-
-    def step(self, actions: Any, playing: EnvFlags | None = None) -> StepResult:
+    def step(self, actions: object, playing: EnvFlags | None = None) -> StepResult:
         if self.device is None:
             result = self.raw_step(actions)
         else:
@@ -131,156 +40,180 @@ class VectorAdapter(Peeking):
             result = self._on_host(self.raw_step(to_device(actions, self.device)))
         observations, rewards, terminated, truncated, infos = result
         terminated = np.asarray(terminated, bool)
-        flags = terminated, terminated & False if truncated is None else np.asarray(truncated, bool)
-        valid = self._valid()
+        if truncated is None:
+            truncated = np.zeros(self.num_envs, bool)
+        else:
+            truncated = np.asarray(truncated, bool)
+        ended = terminated | truncated  # also in envs that are not playing, which must still reset
+
+        valid = self._take_valid()
         if playing is not None:
             valid = playing if valid is None else valid & playing
-        ended, episode_ends = flags[0] | flags[1], None
         if valid is not None:
-            rewards, flags = np.where(valid, rewards, 0), (flags[0] & valid, flags[1] & valid)
-        if np.count_nonzero(ended):
-            episode_ends = self._endings(flags, observations, infos)
-            observations, masks = self._after_ending(observations, infos, ended)
-        else:
-            masks = self._masks(observations, infos)
+            rewards = np.where(valid, rewards, 0)
+            terminated, truncated = terminated & valid, truncated & valid
+
+        if not np.count_nonzero(ended):
+            return StepResult(observations, self._masks(observations, infos), rewards, valid, None)
+        episode_ends = self._episode_ends(terminated, truncated, observations, infos)
+        observations, masks = self._next_observations(observations, infos, ended)
         return StepResult(observations, masks, rewards, valid, episode_ends)
 
-    def close(self) -> None:
-        self._borrowed.close()
-        if self._close:
-            self._close()
+    # The three hooks, in which the modes differ.
 
-    def _endings(
-        self, flags: tuple[EnvFlags, EnvFlags], observations: Any, infos: Any
+    def _take_valid(self) -> EnvFlags | None:
+        """The envs for which this step was a transition, or None for all. Called once a step."""
+        return None
+
+    def _final_observations(
+        self, timed_out: list[int], observations: object, infos: Infos
+    ) -> dict[int, object]:
+        """A copy of the final observation of each env that timed out."""
+        return {env: self._copy_row(observations, env) for env in timed_out}
+
+    def _next_observations(
+        self, observations: object, infos: Infos, ended: EnvFlags
+    ) -> tuple[object, np.ndarray | None]:
+        """The observations and masks to act on, after a step that ended some episodes."""
+        return observations, self._masks(observations, infos)
+
+    # What the modes share.
+
+    def _reset(self, seed: int | None) -> ResetResult:
+        observations, infos = self._on_host(self.raw_reset(seed))
+        return ResetResult(observations, self._masks(observations, infos), self.mask_source)
+
+    def _episode_ends(
+        self, terminated: EnvFlags, truncated: EnvFlags, observations: object, infos: Infos
     ) -> EpisodeEnds:
         info_sums = InfoSums()
         if infos:
             for marks in other_libraries.timeout_marks(infos, self.timeout_keys):
-                flags = other_libraries.with_marks(*flags, np.asarray(marks, bool).reshape(-1))
-            info_sums.add_batch(infos, flags[0] | flags[1])
-        timed_out = (flags[1] > flags[0]).nonzero()[0].tolist()
-        return EpisodeEnds(
-            *flags, self._final_observations(timed_out, observations, infos), info_sums
-        )
+                marks = np.asarray(marks, bool).reshape(-1)
+                terminated, truncated = other_libraries.with_marks(terminated, truncated, marks)
+            info_sums.add_batch(infos, terminated | truncated)
+        timed_out = (truncated > terminated).nonzero()[0].tolist()  # truncated and not terminated
+        finals = self._final_observations(timed_out, observations, infos)
+        return EpisodeEnds(terminated, truncated, finals, info_sums)
 
-    def _masks(self, observations: Any, infos: Any, ended: EnvFlags | None = None) -> Any:
-        """Envs that have `ended` allow everything, and need not give a mask."""
+    def _masks(
+        self, observations: object, infos: Infos, ended: EnvFlags | None = None
+    ) -> np.ndarray | None:
+        """[N, logits] flags. Envs that have `ended` allow every action, and need give no mask."""
         if not self.mask_source:
             return None
         masks = self._on_host(self.raw_masks(observations, infos))
         if ended is None:
             return self._flat_masks(masks)
-        if masks is None or isinstance(masks, list) or getattr(masks, "dtype", 0) == "O":
-            free = np.ones(self._actions.logits, bool)
-            given = [None] * self.num_envs if masks is None else masks
-            masks = [free if is_over else own for own, is_over in zip(given, ended, strict=True)]
+        if masks is None:
+            masks = [None] * self.num_envs
+        if isinstance(masks, list) or getattr(masks, "dtype", None) == "O":  # may hold None
+            allow_all = np.ones(self._action_codec.logits, bool)
+            masks = [allow_all if done else mask for mask, done in zip(masks, ended, strict=True)]
         return self._flat_masks(masks) | ended[:, None]
 
-    def _flat_masks(self, masks: Any) -> Any:
+    def _flat_masks(self, masks: object) -> np.ndarray:
         try:
-            return self._actions.flat_masks(masks, self.num_envs)
-        except BadEnvOutput as misfit:
-            raise misfit.in_batch_from(0) from None
+            return self._action_codec.flat_masks(masks, self.num_envs)
+        except BadEnvOutput as error:
+            raise error.in_batch_from(0) from None
 
-    def _on_host(self, tree: Any) -> Any:
+    def _on_host(self, tree: object) -> Any:
         if self.device is None:
             return tree
         from vecpg.envs.tensors import to_host
 
         return to_host(tree)
 
-    def _row(self, observations: Any, env: int) -> Any:
+    def _copy_row(self, observations: object, env: int) -> object:
         return map_leaves(self._space, lambda batch: np.array(batch[env]), observations)
 
-    def _replaced(self, observations: Any, envs: EnvFlags, others: Any) -> Any:
-        """`others` has a row for every env, for each of `envs`, or one for all of them."""
+    def _replace_rows(self, observations: object, rows: EnvFlags, replacements: object) -> object:
+        """A copy with new `rows`, given for all envs, for the flagged ones, or as a single row."""
 
-        def replaced(batch: Any, other: Any) -> Any:
-            batch, other = np.array(batch), np.asarray(other)
-            batch[envs] = other[envs] if len(other) == self.num_envs else other
+        def replace_in_leaf(batch: np.ndarray, new: np.ndarray) -> np.ndarray:
+            batch, new = np.array(batch), np.asarray(new)
+            batch[rows] = new[rows] if len(new) == self.num_envs else new
             return batch
 
-        return map_leaves(self._space, replaced, observations, others)
-
-    def _valid(self) -> EnvFlags | None:
-        return None
-
-    def _final_observations(self, envs: list[int], observations: Any, infos: Any) -> dict[int, Any]:
-        return {env: self._row(observations, env) for env in envs}
-
-    def _after_ending(self, observations: Any, infos: Any, ended: EnvFlags) -> tuple[Any, Any]:
-        """What the envs act on next, and its masks."""
-        return observations, self._masks(observations, infos)
-
-    def _guarded(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except EnvError as error:
-            raise EnvError(str(error)) from error.__cause__
-        except ENV_FAULTS as error:
-            raise _blame(self._base, error) from error
+        return map_leaves(self._space, replace_in_leaf, observations, replacements)
 
 
 class SameStep(VectorAdapter):
     """The step that ends an episode also resets it, and leaves the final observation in infos."""
 
     mode = "same-step"
-    _is_cleared = False
-    _previous: Any = None
+    _may_overwrite = True  # until overwriting has been ruled out, or warned of
+    _previous_observations: object = None
 
-    def step(self, actions: Any, playing: EnvFlags | None = None) -> StepResult:
-        step = super().step(actions, playing)
-        self._previous = step.observations
-        return step
+    def step(self, actions: object, playing: EnvFlags | None = None) -> StepResult:
+        result = super().step(actions, playing)
+        self._previous_observations = result.observations
+        return result
 
-    def _final_observations(self, envs: list[int], observations: Any, infos: Any) -> dict[int, Any]:
-        if not envs or (given := info_entry(infos, *FINAL_KEYS)) is None:
+    def _final_observations(
+        self, timed_out: list[int], observations: object, infos: Infos
+    ) -> dict[int, object]:
+        finals = info_entry(infos, *FINAL_KEYS) if timed_out else None
+        if finals is None:
             return {}
-        if isinstance(given, Mapping | tuple):  # a tree of batches, like the observations
-            return super()._final_observations(envs, given, infos)
-        envs = [env for env in envs if given[env] is not None]
+        if isinstance(finals, Mapping | tuple):  # a tree of batches, like the observations
+            return super()._final_observations(timed_out, finals, infos)
+        envs = [env for env in timed_out if finals[env] is not None]
         if envs and not self._is_each_env_checked:
-            self._look_for_overwriting(envs[0], given[envs[0]], observations)
-        return {env: map_leaves(self._space, np.array, given[env]) for env in envs}
+            self._warn_if_overwritten(envs[0], finals[envs[0]], observations)
+        return {env: map_leaves(self._space, np.array, finals[env]) for env in envs}
 
-    def _look_for_overwriting(self, env: int, final: Any, after_reset: Any) -> None:
-        """From outside a vector env this is only a suspicion: an episode may end where it began."""
+    def _warn_if_overwritten(self, env: int, final: object, after_reset: object) -> None:
+        """Warn once of a final observation that equals the reset's, and not the previous step's.
+
+        It is no error, because an episode may really end where the next one begins. A vector env
+        that reuses its array of observations is never warned of, as the previous step's are gone.
+        """
+        previous = self._previous_observations
         for leaf in self._leaves:
-            own = leaf.pick(final)
-            if not np.ndim(own) or not np.array_equal(own, leaf.pick(after_reset)[env]):
-                self._is_cleared |= not leaf.path
-            elif not self._is_cleared and self._previous is not None:
-                self._is_cleared = not np.array_equal(own, leaf.pick(self._previous)[env])
-                if self._is_cleared:
-                    message = "a final observation equals the reset's. Perhaps the env rewrites "
-                    warnings.warn(message + IN_PLACE, stacklevel=1)
+            value = leaf.pick(final)
+            if not (np.ndim(value) and np.array_equal(value, leaf.pick(after_reset)[env])):
+                if not leaf.path:  # the whole observation has survived a reset
+                    self._may_overwrite = False
+                continue
+            if not self._may_overwrite or previous is None:
+                continue
+            if not np.array_equal(value, leaf.pick(previous)[env]):
+                self._may_overwrite = False
+                warnings.warn(
+                    f"a final observation equals the reset's. Perhaps the env {REWRITES_IN_PLACE}",
+                    stacklevel=1,
+                )
 
 
 class NextStep(VectorAdapter):
     """The step after an episode's end only resets it, and is no transition."""
 
     mode = "next-step"
-    _resetting: EnvFlags | None = None
+    _resetting: EnvFlags | None = None  # the envs that the next step will reset
 
     def _reset(self, seed: int | None) -> ResetResult:
-        start, self._resetting = super()._reset(seed), None
-        self._placeholder = map_leaves(
-            self._space, lambda batch: np.array(batch[:1]), start.observations
-        )
+        start = super()._reset(seed)
+        self._resetting = None
+        self._filler = map_leaves(self._space, lambda rows: np.array(rows[:1]), start.observations)
         if isinstance(self._base, AsyncVectorEnv) and not self._base.shared_memory:
             # Its workers keep a pending reset through reset(). One step makes their state known.
-            self.step(self._actions.first_allowed(start.masks, self.num_envs))
+            self.step(self._action_codec.first_allowed(start.masks, self.num_envs))
             start = super()._reset(seed)
         return start
 
-    def _valid(self) -> EnvFlags | None:
+    def _take_valid(self) -> EnvFlags | None:
         resetting, self._resetting = self._resetting, None
         return None if resetting is None else ~resetting
 
-    def _after_ending(self, observations: Any, infos: Any, ended: EnvFlags) -> tuple[Any, Any]:
-        # A terminal observation may be NaN, and its mask may allow nothing.
-        self._resetting, masks = ended, self._masks(observations, infos, ended)
-        return self._replaced(observations, ended, self._placeholder), masks
+    def _next_observations(
+        self, observations: object, infos: Infos, ended: EnvFlags
+    ) -> tuple[object, np.ndarray | None]:
+        self._resetting = ended
+        # The actor gets a filler: a terminal observation may be NaN, and its mask may be empty.
+        masks = self._masks(observations, infos, ended)
+        return self._replace_rows(observations, ended, self._filler), masks
 
 
 class Disabled(VectorAdapter):
@@ -288,81 +221,52 @@ class Disabled(VectorAdapter):
 
     mode = "disabled"
 
-    def _after_ending(self, observations: Any, infos: Any, ended: EnvFlags) -> tuple[Any, Any]:
-        before = self._masks(observations, infos, ended)
-        observations = map_leaves(self._space, np.array, observations)
-        fresh, infos = self._guarded(self.envs.reset, options={"reset_mask": ended.copy()})
-        observations = self._replaced(observations, ended, fresh)
-        if before is None:
+    def _next_observations(
+        self, observations: object, infos: Infos, ended: EnvFlags
+    ) -> tuple[object, np.ndarray | None]:
+        step_masks = self._masks(observations, infos, ended)
+        observations = map_leaves(self._space, np.array, observations)  # the reset may overwrite
+        first_observations, infos = self._call(
+            self.envs.reset, options={"reset_mask": ended.copy()}
+        )
+        observations = self._replace_rows(observations, ended, first_observations)
+        if step_masks is None:
             return observations, None
         masks = self.raw_masks(observations, infos)
-        if self.mask_source == IN_INFO and not isinstance(masks, Mapping):  # holes for the others
-            masks = [masks[env] if ended[env] else before[env] for env in range(len(ended))]
-        return observations, np.where(ended[:, None], self._flat_masks(masks), before)
+        if self.mask_source == IN_INFO and not isinstance(masks, Mapping):
+            # The reset's infos have no masks for the envs that play on.
+            masks = [masks[env] if ended[env] else step_masks[env] for env in range(len(ended))]
+        return observations, np.where(ended[:, None], self._flat_masks(masks), step_masks)
 
 
 _ADAPTERS = {adapter.mode: adapter for adapter in (SameStep, NextStep, Disabled)}
 
 
 def adapt(
-    envs: Any,
+    envs: object,
     autoreset: str | None = None,
     close: Callable[[], None] | None = None,
     timeout_key: str | None = None,
     reads_masks: bool = True,
 ) -> VectorAdapter:
-    return _ADAPTERS[_autoreset_mode(envs, autoreset)](envs, close, timeout_key, reads_masks)
-
-
-def stated_mode(envs: Any) -> str | None:
-    # The attribute first: metadata is often a dict that other instances share and overwrite.
-    stated = getattr(other_libraries.base_of(envs), "autoreset_mode", None)
-    if stated is None and (metadata := getattr(envs, "metadata", {})) is not VectorEnv.metadata:
-        stated = metadata.get("autoreset_mode")
-    spelling = "".join(filter(str.isalpha, str(getattr(stated, "value", stated)))).lower()
-    return next((mode for mode in AUTORESETS if mode.replace("-", "") == spelling), None)
-
-
-def _autoreset_mode(envs: Any, declared: str | None) -> str:
-    stated = stated_mode(envs)
-    if stated and declared and stated != declared:
-        raise InputError(f"this vector env is in {stated} mode; leave out --autoreset {declared}")
-    if not (mode := stated or declared):
+    """The adapter for the mode that `envs` states, or else for `autoreset`. It never guesses."""
+    mode = stated_mode(envs) or autoreset
+    if not mode:
         raise InputError(
             f"{type(other_libraries.base_of(envs)).__name__} does not state how it resets finished "
             f"episodes. Declare it with --autoreset {{{','.join(AUTORESETS)}}}."
         )
-    return mode
+    if autoreset and autoreset != mode:
+        raise InputError(f"this vector env is in {mode} mode; leave out --autoreset {autoreset}")
+    return _ADAPTERS[mode](envs, close, timeout_key, reads_masks)
 
 
-def _time_limit(envs: Any) -> int | None:
-    if isinstance(envs, SyncVectorEnv):
-        return common_description([describe(env) for env in envs.envs]).time_limit
-    if isinstance(envs, AsyncVectorEnv):
-        # Asking a worker for an attribute that it lacks would end it.
-        has_limits = all(envs.call("has_wrapper_attr", "_max_episode_steps"))
-        limits = set(envs.get_attr("_max_episode_steps")) if has_limits else set()
-        return limits.pop() if len(limits) == 1 else None
-    limit = getattr(envs, "max_episode_steps", None) or getattr(envs, "max_episode_length", None)
-    with suppress(AttributeError, LookupError, TypeError):
-        limit = limit or envs.config["max_episode_steps"]  # EnvPool's, where 2**31 - 1 is none
-    return int(limit) if limit and 0 < limit < 2**31 - 1 else None
-
-
-def _blame(envs: Any, error: BaseException) -> EnvError:
-    """The error to raise for `error`, with the index of the env behind it if that can be found."""
-    suspects = []
-    if isinstance(envs, SyncVectorEnv):
-        callers = {
-            id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)
-        }
-        suspects = [index for index, env in enumerate(envs.envs) if id(env) in callers]
-    elif isinstance(envs, AsyncVectorEnv):
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            # What the worker sent. Gymnasium garbles it if it has a "%", or an unusual type.
-            if frame.f_code.co_name == "_raise_if_errors" and "trace" in (sent := frame.f_locals):
-                cause = sent["trace"].rstrip().splitlines()[-1]
-                return EnvError(f"env {sent['index']} raised {cause}\n\n{sent['trace']}")
-        if isinstance(error, EOFError | ConnectionError):
-            return death_in(envs)
-    return env_failure(suspects[0] if suspects else None, error)
+def stated_mode(envs: object) -> str | None:
+    """The autoreset mode that a vector env states, as an enum or in any spelling."""
+    # The attribute first: metadata is often a dict that other instances share and overwrite.
+    stated = getattr(other_libraries.base_of(envs), "autoreset_mode", None)
+    metadata = getattr(envs, "metadata", {})
+    if stated is None and metadata is not VectorEnv.metadata:
+        stated = metadata.get("autoreset_mode")
+    letters = "".join(filter(str.isalpha, str(getattr(stated, "value", stated)))).lower()
+    return next((mode for mode in AUTORESETS if mode.replace("-", "") == letters), None)

@@ -1,27 +1,33 @@
 """The wrapper between each env and the SyncVectorEnv or AsyncVectorEnv that vecpg builds."""
 
 from copy import deepcopy
-from typing import Any
 
 import gymnasium as gym
 from numpy import ndarray
 
 from vecpg.envs.actions import ActionCodec
-from vecpg.envs.adapters.other_libraries import TransparentWrapper
+from vecpg.envs.adapters.other_libraries import describe
+from vecpg.envs.adapters.user_vector_env import replace_methods
 from vecpg.envs.checks import ObservationCheck, checked_reward
-from vecpg.envs.infos import (
+from vecpg.envs.infos import MASK_KEY, metrics_in
+from vecpg.envs.interface import (
+    ENV_EXCEPTIONS,
+    GymEnv,
+    GymReset,
+    GymStep,
+    TransparentWrapper,
+    close_env,
+    env_failure,
+)
+from vecpg.envs.masks import (
     IN_INFO,
-    MASK_KEY,
     MASK_METHOD,
+    find_mask_source,
     has_mask,
-    late_mask,
+    late_mask_error,
     mask_of,
-    mask_source,
-    numbers_in,
     takes_masks,
 )
-from vecpg.envs.interface import ENV_FAULTS, close_env, env_failure
-from vecpg.envs.source import describe
 
 
 class GuardedEnv(TransparentWrapper):
@@ -30,48 +36,52 @@ class GuardedEnv(TransparentWrapper):
     Of the infos it passes on only what vecpg reads, in one type for all envs.
     """
 
-    def __init__(self, env: gym.Env[Any, Any], index: int, reads_masks: bool) -> None:
+    def __init__(self, env: GymEnv, index: int, reads_masks: bool) -> None:
         super().__init__(env)
-        self._max_episode_steps = describe(env).time_limit  # the tightest, for the parent
-        self._vecpg_guard = guard = _Guard(env, index, reads_masks)
-        self.reset, self.step = guard.reset, guard.step  # type: ignore[method-assign]
+        self._max_episode_steps = describe(env).time_limit  # for `vector_time_limit`
+        guard = _Guard(env, index, reads_masks)
+        replace_methods(self, reset=guard.reset, step=guard.step)
 
     def close(self) -> None:
         close_env(self.env)
 
 
 class _Guard:
-    """Apart from the wrapper, whose attributes `get_attr` would find before the env's own."""
+    """The wrapper's state, kept apart so that `get_attr` cannot mistake it for the env's."""
 
-    def __init__(self, env: gym.Env[Any, Any], index: int, reads_masks: bool) -> None:
+    def __init__(self, env: GymEnv, index: int, reads_masks: bool) -> None:
         self._env, self._index, self._space = env, index, env.observation_space
-        self._checked = ObservationCheck(self._space).__call__
+        self._check = ObservationCheck(self._space).__call__  # quicker to call than the object
         self._reads_masks = reads_masks and takes_masks(env.action_space)
-        self._actions = ActionCodec(env.action_space) if self._reads_masks else None
+        self._action_codec = ActionCodec(env.action_space) if self._reads_masks else None
         self._mask_source: str | None = None
         self._has_started = False
-        self._usual_dtype: Any = None
+        self._fast_path_dtype: object = None  # None if no step can take the fast path
         self._shape = self._space.shape
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> GymReset:
         try:
             observation, info = self._env.reset(seed=seed, options=options)
-            if self._reads_masks and not self._has_started:
-                has_method = self._env.has_wrapper_attr(MASK_METHOD)
-                self._mask_source = mask_source(self._space, info, has_method)
-            if not self._has_started and self._mask_source != IN_INFO:
-                self._usual_dtype = isinstance(self._space, gym.spaces.Box) and self._space.dtype
-            self._has_started, self._first = True, self._checked(observation)
-            return self._first, self._mask_info(info)
-        except ENV_FAULTS as error:
+            if not self._has_started:
+                self._has_started = True
+                if self._reads_masks:
+                    has_method = self._env.has_wrapper_attr(MASK_METHOD)
+                    self._mask_source = find_mask_source(self._space, info, has_method)
+                if isinstance(self._space, gym.spaces.Box) and self._mask_source != IN_INFO:
+                    self._fast_path_dtype = self._space.dtype
+            self._filler = self._check(observation)
+            return self._filler, self._mask_info(info)
+        except ENV_EXCEPTIONS as error:
             raise env_failure(self._index, error) from error
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> GymStep:
         try:
             observation, reward, terminated, truncated, info = self._env.step(action)
-            if (  # the usual step, which needs no further look
+            if (  # a fast path for the usual step
                 type(observation) is ndarray
-                and observation.dtype is self._usual_dtype
+                and observation.dtype is self._fast_path_dtype
                 and observation.shape == self._shape
                 and type(reward) is float
                 and not (terminated or truncated or info)
@@ -79,19 +89,19 @@ class _Guard:
                 return observation, reward, False, False, {}
             reward = checked_reward(reward)
             if info and self._reads_masks and not self._mask_source and has_mask(info):
-                raise late_mask()
+                raise late_mask_error()
             if not (terminated or truncated):
-                return self._checked(observation), reward, False, False, self._mask_info(info)
+                return self._check(observation), reward, False, False, self._mask_info(info)
             # A terminal observation is never read, and may be anything. A timeout's is copied, as
             # the reset may write into the same array.
-            final = self._first if terminated else deepcopy(self._checked(observation))
-            return final, reward, bool(terminated), bool(truncated), numbers_in(info)
-        except ENV_FAULTS as error:
+            final = self._filler if terminated else deepcopy(self._check(observation))
+            return final, reward, bool(terminated), bool(truncated), metrics_in(info)
+        except ENV_EXCEPTIONS as error:
             raise env_failure(self._index, error) from error
 
-    def _mask_info(self, info: Any) -> dict[str, Any]:
+    def _mask_info(self, info: object) -> dict[str, object]:
         if self._mask_source != IN_INFO:
             return {}
-        assert self._actions
+        assert self._action_codec
         mask = mask_of(self._env, IN_INFO, None, info)
-        return {MASK_KEY: self._actions.flat_masks([mask], 1)[0]}
+        return {MASK_KEY: self._action_codec.flat_masks([mask], 1)[0]}

@@ -1,12 +1,13 @@
 """A vector env that the user made, with vecpg's checks on each of its envs.
 
-Gymnasium casts and reshapes what they return without a word, so a check afterwards comes too late.
+Gymnasium casts and reshapes what they return silently, so a check afterwards comes too late.
 """
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from types import FrameType
 from typing import Any
 
 import gymnasium as gym
@@ -14,34 +15,36 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from vecpg.envs.checks import BadEnvOutput, ObservationCheck, checked_reward
-from vecpg.envs.infos import keeping_info_types
+from vecpg.envs.interface import GymEnv, GymReset, GymStep
 from vecpg.envs.isolation.global_generators import seed_process
 from vecpg.envs.spaces import leaves
 from vecpg.errors import EnvError
 
-IN_PLACE = (
-    "one observation array in place, so in same-step mode its reset overwrites the final "
+REWRITES_IN_PLACE = (
+    "rewrites one observation array in place, so in same-step mode its reset overwrites the final "
     "observation. Return a copy from the env, or pass vecpg a function that makes the env."
 )
 
 
 @contextmanager
-def checking_each_env(envs: Any, is_same_step: bool) -> Iterator[bool]:
-    """Yields whether the envs could be reached. Those in other processes keep the checks."""
+def checking_each_env(envs: object, is_same_step: bool) -> Iterator[bool]:
+    """Add the checks for the length of the block, and yield whether the envs could be reached."""
     with ExitStack() as stack:
         if isinstance(envs, SyncVectorEnv | AsyncVectorEnv):
-            stack.enter_context(keeping_info_types(envs))
-        if not isinstance(envs, AsyncVectorEnv):  # whose workers may be gone by then
+            stack.enter_context(_keeping_info_types(envs))
+        if not isinstance(
+            envs, AsyncVectorEnv
+        ):  # it keeps them, as its workers may be gone by then
             stack.callback(for_each_env, envs, _stop_checking)
         yield for_each_env(envs, _start_checking, is_same_step)
 
 
 def seed_workers(envs: AsyncVectorEnv, seed: int) -> None:
-    """They were forked with one state of the global generators, and would all draw alike."""
+    """Seed each worker's global generators. As forks of one process, all would draw alike."""
     for_each_env(envs, _seed_worker, seed)
 
 
-def for_each_env(envs: Any, function: Callable[..., None], *arguments: Any) -> bool:
+def for_each_env(envs: object, function: Callable[..., None], *arguments: object) -> bool:
     """Call `function(env, index, *arguments)` where each env is. False if they are out of reach."""
     if isinstance(envs, AsyncVectorEnv):
         calls = [_CallInWorker(function, (index, *arguments)) for index in range(envs.num_envs)]
@@ -57,93 +60,122 @@ def for_each_env(envs: Any, function: Callable[..., None], *arguments: Any) -> b
     return True
 
 
-def replace_methods(env: Any, **methods: Any) -> Callable[[], None]:
-    """On this one object. The result undoes it."""
+def replace_methods(env: object, **methods: object) -> Callable[[], None]:
+    """Replace methods on this one object, and return a function that restores them."""
     # Not through `vars`, after which Python reads all of an object's attributes more slowly.
-    before = {name: getattr(env, name) for name in methods}
+    originals = {name: getattr(env, name) for name in methods}
     for name, method in methods.items():
         setattr(env, name, method)
 
     def undo() -> None:
-        for name, method in before.items():
+        for name, method in originals.items():
             delattr(env, name)
-            if getattr(env, name) != method:  # it was the object's own too
+            if getattr(env, name) != method:  # the original was set on the object too
                 setattr(env, name, method)
 
     return undo
 
 
-def _seed_worker(_: Any, index: int, seed: int) -> None:
+@contextmanager
+def _keeping_info_types(envs: Any) -> Iterator[None]:
+    """Make a batch of infos hold objects where its entries differ in type or shape.
+
+    Gymnasium casts all envs' entries to the first one's type, so that 0.5 after 0 becomes 0.
+    """
+    original = envs._add_info
+
+    def add_info(batches: dict[str, object], info: dict[str, object], env: int) -> object:
+        for key in batches.keys() & info.keys():
+            batch, value = batches[key], info[key]
+            if isinstance(batch, np.ndarray) and batch.dtype != object:
+                is_numeric = isinstance(value, int | float | np.generic | np.ndarray)
+                array = np.asarray(value if is_numeric else None)
+                if (array.dtype, array.shape) != (batch.dtype, batch.shape[1:]):
+                    batches[key] = np.fromiter(batch, object, len(batch))
+        return original(batches, info, env)
+
+    envs._add_info = add_info
+    try:
+        yield
+    finally:
+        vars(envs).pop("_add_info", None)
+
+
+def _seed_worker(_: GymEnv, index: int, seed: int) -> None:
     seed_process(seed + index)
 
 
 def _start_checking(env: Any, index: int, is_same_step: bool) -> None:
     if not hasattr(env, "_vecpg_stop_checking"):
-        checked = _Checked(env, index, is_same_step)
-        env._vecpg_stop_checking = replace_methods(env, reset=checked.reset, step=checked.step)
+        checks = _EnvChecks(env, index, is_same_step)
+        env._vecpg_stop_checking = replace_methods(env, reset=checks.reset, step=checks.step)
 
 
-def _stop_checking(env: Any, _: int) -> None:
-    vars(env).pop("_vecpg_stop_checking", lambda: None)()
+def _stop_checking(env: GymEnv, _: int) -> None:
+    if restore := vars(env).pop("_vecpg_stop_checking", None):
+        restore()
 
 
-class _Checked:
-    """Takes the place of one env's `reset` and `step`."""
+class _EnvChecks:
+    """Checked versions of one env's `reset` and `step`."""
 
-    def __init__(self, env: gym.Env[Any, Any], index: int, is_same_step: bool) -> None:
+    def __init__(self, env: GymEnv, index: int, is_same_step: bool) -> None:
         self._index, self._is_same_step = index, is_same_step
         self._reset, self._step = env.reset, env.step
         self._check = ObservationCheck(env.observation_space)
         self._leaves = [leaf for leaf in leaves(env.observation_space) if leaf.is_supported]
-        self._first: Any = None
-        self._final: tuple[Any, Any] | None = None  # a timeout's observation, and a copy of it
+        self._filler: object = None  # stands in for a terminal observation that fails the check
+        self._final: tuple[object, object] | None = (
+            None  # a timeout's observation, and a copy of it
+        )
 
-    def reset(self, **kwargs: Any) -> Any:
+    def reset(self, **kwargs: Any) -> GymReset:
         observation, info = self._reset(**kwargs)
         if self._final:
-            (final, copy), self._final = self._final, None
+            final, copy = self._final
+            self._final = None
             for leaf in self._leaves:
                 if not np.array_equal(leaf.pick(final), leaf.pick(copy), equal_nan=True):
-                    raise EnvError(f"env {self._index} rewrites {IN_PLACE}")
+                    raise EnvError(f"env {self._index} {REWRITES_IN_PLACE}")
         try:
-            self._first = self._check(observation)
-        except BadEnvOutput as misfit:
-            raise misfit.in_env(self._index) from None
-        return self._first, info
+            self._filler = self._check(observation)
+        except BadEnvOutput as error:
+            raise error.in_env(self._index) from None
+        return self._filler, info
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> GymStep:
         observation, reward, terminated, truncated, info = self._step(action)
         try:
             reward = checked_reward(reward)
             observation = self._checked(observation, terminated)
-        except BadEnvOutput as misfit:
-            raise misfit.in_env(self._index) from None
+        except BadEnvOutput as error:
+            raise error.in_env(self._index) from None
         if truncated and self._is_same_step and not terminated:
             self._final = observation, deepcopy(observation)
         return observation, reward, terminated, truncated, info
 
-    def _checked(self, observation: Any, is_terminal: bool) -> Any:
+    def _checked(self, observation: object, is_terminal: bool) -> object:
         try:
             return self._check(observation)
         except BadEnvOutput:
             if is_terminal:  # it is never read
-                return self._first
+                return self._filler
             raise
 
 
 class _CallInWorker:
-    """AsyncVectorEnv cannot pass a worker's env to a function. Unpickling this there does."""
+    """When a worker of AsyncVectorEnv unpickles this, it calls a function with its env."""
 
-    def __init__(self, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    def __init__(self, function: Callable[..., None], arguments: tuple[object, ...]) -> None:
         self._call = function, arguments
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _call_with_workers_env, self._call
 
 
-def _call_with_workers_env(function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-    """The env is a local variable of the worker's loop, which is receiving a message."""
-    frame: Any = sys._getframe()
+def _call_with_workers_env(function: Callable[..., None], arguments: tuple[object, ...]) -> None:
+    """Find the env among the locals of the worker's loop, which is unpickling a message."""
+    frame: FrameType | None = sys._getframe()
     while frame and not isinstance(frame.f_locals.get("env"), gym.Env):
         frame = frame.f_back
     if frame:

@@ -1,18 +1,16 @@
 """CartPole as one batch of torch tensors, on any device: `vecpg/TensorCartPole-v0`."""
 
-from typing import Any
-
 import gymnasium as gym
 import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from vecpg.envs.builtin.twins import CARTPOLE, CARTPOLE_SPREAD, cartpole_motion
+from vecpg.envs.builtin.twins import CARTPOLE, CARTPOLE_START_LIMIT, cartpole_motion
 
 
-class TensorCartPole(VectorEnv[Any, Any, Any]):
-    """No step reads from the device. `device` is by default the GPU, if there is one."""
+class TensorCartPole(VectorEnv[Tensor, Tensor, Tensor]):
+    """CartPole whose steps never wait for the device, which is the GPU if there is one."""
 
     def __init__(
         self,
@@ -31,7 +29,9 @@ class TensorCartPole(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(self.single_action_space, num_envs)
         self._generator: torch.Generator | None = None
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Tensor, Any]:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         if seed is not None and self.device.type != "meta":
             self._generator = torch.Generator(self.device).manual_seed(seed)
         self.state = self._starts()  # [4, N]
@@ -39,16 +39,20 @@ class TensorCartPole(VectorEnv[Any, Any, Any]):
         self._ended = torch.zeros_like(self._elapsed, dtype=torch.bool)
         return self.state.T, {}
 
-    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Any]]:
+    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, dict[str, Tensor]]:
         angle = self.state[2]
         moved, terminated = cartpole_motion(self.state, actions, angle.sin(), angle.cos())
-        final, elapsed = torch.stack(moved), self._elapsed + 1
-        truncated, rewards = elapsed >= self.max_episode_steps, torch.ones_like(angle)
+        final = torch.stack(moved)
+        elapsed = self._elapsed + 1
+        truncated = elapsed >= self.max_episode_steps
+        rewards = torch.ones_like(angle)
+        infos = {}
         if self.autoreset_mode is AutoresetMode.SAME_STEP:
-            resetting, infos = terminated | truncated, {"final_obs": final.T}
+            resetting = terminated | truncated
+            infos["final_obs"] = final.T
         else:
-            resetting, infos, real = self._ended, {}, ~self._ended
-            rewards, terminated, truncated = rewards * real, terminated & real, truncated & real
+            resetting, valid = self._ended, ~self._ended
+            rewards, terminated, truncated = rewards * valid, terminated & valid, truncated & valid
             self._ended = terminated | truncated
         self.state = torch.where(resetting, self._starts(), final)
         self._elapsed = elapsed.masked_fill(resetting, 0)
@@ -56,7 +60,9 @@ class TensorCartPole(VectorEnv[Any, Any, Any]):
 
     def _starts(self) -> Tensor:
         starts = torch.empty(4, self.num_envs, dtype=torch.float32, device=self.device)
-        return starts.uniform_(-CARTPOLE_SPREAD, CARTPOLE_SPREAD, generator=self._generator)
+        return starts.uniform_(
+            -CARTPOLE_START_LIMIT, CARTPOLE_START_LIMIT, generator=self._generator
+        )
 
 
 if "vecpg/TensorCartPole-v0" not in gym.registry:  # a worker has it from its parent

@@ -1,4 +1,4 @@
-"""Compiled twins of gymnasium's classic control envs, written from their equations."""
+"""Twins: gymnasium's classic control envs, rewritten from their equations as CompiledEnvs."""
 
 import importlib
 import importlib.util
@@ -17,43 +17,44 @@ from vecpg.envs.compiled import CompiledEnv, Observation, State
 from vecpg.envs.isolation.shared_state import SharedState
 from vecpg.envs.source import EnvSource
 
-CARTPOLE_SPREAD = 0.05  # of each number at the start
-_POLE_FALLS = pi / 15  # 12 degrees
-_TRACK_ENDS = 2.4
-_ACROBOT_SPEEDS = (4 * pi, 9 * pi)
+CARTPOLE_START_LIMIT = 0.05  # each state variable starts within this of zero
+_MAX_POLE_ANGLE = pi / 15  # 12 degrees
+_MAX_CART_POSITION = 2.4
+_ACROBOT_MAX_SPEEDS = (4 * pi, 9 * pi)
 
-Four = tuple[float, float, float, float]
+Rates = tuple[float, float, float, float]  # the time derivative of Acrobot's state
 
 
 @register_jitable
-def _within(x: float, limit: float) -> float:
+def _clip(x: float, limit: float) -> float:
     return min(max(x, -limit), limit)
 
 
 @register_jitable
-def _wrapped(angle: float) -> float:
+def _wrap_angle(angle: float) -> float:
     return angle - 2 * pi * np.rint(angle / (2 * pi))
 
 
 def _cartpole_reset(state: State, rng: Generator) -> None:
     for i in range(4):
-        state[i] = rng.uniform(-CARTPOLE_SPREAD, CARTPOLE_SPREAD)
+        state[i] = rng.uniform(-CARTPOLE_START_LIMIT, CARTPOLE_START_LIMIT)
 
 
 @register_jitable
-def cartpole_motion(state: Any, action: Any, sine: Any, cosine: Any) -> tuple[Any, Any]:
-    """The next state, and whether it is a fall. For numbers, and for tensors of many envs.
+def cartpole_motion(state: Any, action: Any, sine: Any, cosine: Any) -> tuple[Any, ...]:
+    """The next state, and whether it is terminal. For numbers, and for tensors of many envs.
 
     Barto, Sutton and Anderson (1983): a 1 kg cart and a 0.1 kg pole, in Euler steps.
     """
     position, speed, angle, spin = state[0], state[1], state[2], state[3]
-    mass, pole, half_length, tick = 1.1, 0.1, 0.5, 0.02
-    drive = (20.0 * action - 10.0 + pole * half_length * spin * spin * sine) / mass
-    turn = (9.8 * sine - cosine * drive) / (half_length * (4 / 3 - pole / mass * cosine * cosine))
-    position, angle = position + tick * speed, angle + tick * spin
-    speed = speed + tick * (drive - pole * half_length / mass * turn * cosine)
-    fell = (abs(position) > _TRACK_ENDS) | (abs(angle) > _POLE_FALLS)
-    return (position, speed, angle, spin + tick * turn), fell
+    mass, pole_mass, half_length, dt = 1.1, 0.1, 0.5, 0.02
+    push = (20.0 * action - 10.0 + pole_mass * half_length * spin * spin * sine) / mass
+    effective_length = half_length * (4 / 3 - pole_mass / mass * cosine * cosine)
+    angular_acceleration = (9.8 * sine - cosine * push) / effective_length
+    position, angle = position + dt * speed, angle + dt * spin
+    speed = speed + dt * (push - pole_mass * half_length / mass * angular_acceleration * cosine)
+    fell = (abs(position) > _MAX_CART_POSITION) | (abs(angle) > _MAX_POLE_ANGLE)
+    return (position, speed, angle, spin + dt * angular_acceleration), fell
 
 
 def _cartpole_step(state: State, action: int, rng: Generator) -> tuple[float, bool]:
@@ -68,10 +69,11 @@ def _pendulum_reset(state: State, rng: Generator) -> None:
 
 def _pendulum_step(state: State, action: State, rng: Generator) -> tuple[float, bool]:
     """A rod of unit mass and length under gravity 10, in semi-implicit Euler steps."""
-    angle, spin, torque, tick = state[0], state[1], action[0], 0.05
-    state[1] = _within(spin + tick * (15.0 * sin(angle) + 3.0 * torque), 8.0)
-    state[0] = angle + tick * state[1]
-    return -(_wrapped(angle) ** 2 + 0.1 * spin * spin + 0.001 * torque * torque), False
+    angle, spin = state[0], state[1]
+    torque, dt = action[0], 0.05
+    state[1] = _clip(spin + dt * (15.0 * sin(angle) + 3.0 * torque), 8.0)
+    state[0] = angle + dt * state[1]
+    return -(_wrap_angle(angle) ** 2 + 0.1 * spin * spin + 0.001 * torque * torque), False
 
 
 def _pendulum_observe(state: State, observation: Observation) -> None:
@@ -85,9 +87,10 @@ def _car_reset(state: State, rng: Generator) -> None:
 @register_jitable
 def _drive(state: State, thrust: float, goal: float) -> bool:
     """Moore (1990): a car on the hill sin(3x), with an inelastic wall on the left."""
-    speed = _within(state[1] + thrust - 0.0025 * cos(3 * state[0]), 0.07)
+    speed = _clip(state[1] + thrust - 0.0025 * cos(3 * state[0]), 0.07)
     position = min(max(state[0] + speed, -1.2), 0.6)
-    state[0], state[1] = position, max(speed, 0.0) if position == -1.2 else speed
+    state[0] = position
+    state[1] = max(speed, 0.0) if position == -1.2 else speed
     return bool(position >= goal and speed >= 0)
 
 
@@ -107,7 +110,7 @@ def _acrobot_reset(state: State, rng: Generator) -> None:
 
 
 @register_jitable
-def _acrobot_rates(state: State, rates: Four, time: float, torque: float) -> Four:
+def _acrobot_rates(state: State, rates: Rates, time: float, torque: float) -> Rates:
     """The rates of change at `state + time * rates`.
 
     Sutton and Barto's equations, for links of unit mass, length and inertia.
@@ -125,14 +128,14 @@ def _acrobot_rates(state: State, rates: Four, time: float, torque: float) -> Fou
 
 def _acrobot_step(state: State, action: int, rng: Generator) -> tuple[float, bool]:
     """One classical Runge-Kutta step."""
-    tick, torque = 0.2, action - 1.0
+    dt, torque = 0.2, action - 1.0
     first = _acrobot_rates(state, (0.0, 0.0, 0.0, 0.0), 0.0, torque)
-    second = _acrobot_rates(state, first, tick / 2, torque)
-    third = _acrobot_rates(state, second, tick / 2, torque)
-    fourth = _acrobot_rates(state, third, tick, torque)
+    second = _acrobot_rates(state, first, dt / 2, torque)
+    third = _acrobot_rates(state, second, dt / 2, torque)
+    fourth = _acrobot_rates(state, third, dt, torque)
     for i in range(4):
-        moved = state[i] + tick / 6 * (first[i] + 2 * second[i] + 2 * third[i] + fourth[i])
-        state[i] = _wrapped(moved) if i < 2 else _within(moved, _ACROBOT_SPEEDS[i - 2])
+        moved = state[i] + dt / 6 * (first[i] + 2 * second[i] + 2 * third[i] + fourth[i])
+        state[i] = _wrap_angle(moved) if i < 2 else _clip(moved, _ACROBOT_MAX_SPEEDS[i - 2])
     raised = -cos(state[0]) - cos(state[0] + state[1]) > 1.0
     return raised - 1.0, raised
 
@@ -143,7 +146,7 @@ def _acrobot_observe(state: State, observation: Observation) -> None:
         observation[4 + i] = state[2 + i]
 
 
-def _symmetric(*high: float) -> Box:
+def _symmetric_box(*high: float) -> Box:
     return Box(-np.array(high, np.float32), np.array(high, np.float32))
 
 
@@ -151,7 +154,7 @@ CARTPOLE = CompiledEnv(
     _cartpole_reset,
     _cartpole_step,
     state_size=4,
-    observation_space=_symmetric(2 * _TRACK_ENDS, inf, 2 * _POLE_FALLS, inf),
+    observation_space=_symmetric_box(2 * _MAX_CART_POSITION, inf, 2 * _MAX_POLE_ANGLE, inf),
     action_space=Discrete(2),
 )
 _CAR = CompiledEnv(
@@ -170,20 +173,20 @@ TWINS = {
         _pendulum_step,
         _pendulum_observe,
         state_size=2,
-        observation_space=_symmetric(1, 1, 8),
-        action_space=_symmetric(2),
+        observation_space=_symmetric_box(1, 1, 8),
+        action_space=_symmetric_box(2),
     ),
     "gymnasium.envs.classic_control.acrobot:AcrobotEnv": CompiledEnv(
         _acrobot_reset,
         _acrobot_step,
         _acrobot_observe,
         state_size=4,
-        observation_space=_symmetric(1, 1, 1, 1, *_ACROBOT_SPEEDS),
+        observation_space=_symmetric_box(1, 1, 1, 1, *_ACROBOT_MAX_SPEEDS),
         action_space=Discrete(3),
     ),
     "gymnasium.envs.classic_control.mountain_car:MountainCarEnv": _CAR,
     "gymnasium.envs.classic_control.continuous_mountain_car:Continuous_MountainCarEnv": replace(
-        _CAR, step=_continuous_car_step, action_space=_symmetric(1)
+        _CAR, step=_continuous_car_step, action_space=_symmetric_box(1)
     ),
 }
 
@@ -191,20 +194,20 @@ TWINS = {
 def twin_of(source: EnvSource) -> CompiledEnv | None:
     """The twin, if `source` makes gymnasium's own env with nothing changed but the time limit."""
     spec = source.maker
-    if not isinstance(spec, EnvSpec) or source.is_changed or spec.kwargs:
+    if not isinstance(spec, EnvSpec) or not has_twin(source):
         return None
-    if spec.additional_wrappers or not has_twin(source) or is_patched(source):
+    if source.is_changed or source.has_wrappers or spec.kwargs or is_patched(source):
         return None
     limit = source.max_episode_steps or spec.max_episode_steps
-    return replace(TWINS[str(spec.entry_point)], max_episode_steps=limit)
+    return replace(TWINS[source.entry_point], max_episode_steps=limit)
 
 
 def has_twin(source: EnvSource) -> bool:
-    return str(getattr(source.maker, "entry_point", "")) in TWINS
+    return source.entry_point in TWINS
 
 
 def shared_state_of_twin(source: EnvSource) -> SharedState:
-    """All that the twin stands in for."""
+    """A snapshot of the code that the twin stands in for."""
     return source.shared_state(whole_packages=True, time_limit=TimeLimit)
 
 
@@ -212,10 +215,11 @@ def is_patched(source: EnvSource) -> bool:
     """Whether this process changed a classic control env, as in `AcrobotEnv.LINK_MASS_1 = 2`."""
     if not has_twin(source):
         return False
-    module_name, name = str(getattr(source.maker, "entry_point", "")).split(":")
-    live = importlib.import_module(module_name)
-    assert live.__spec__ and live.__spec__.loader
-    fresh = importlib.util.module_from_spec(live.__spec__)
-    live.__spec__.loader.exec_module(fresh)
-    now, before = (SharedState(env=getattr(module, name)) for module in (live, fresh))
-    return now.checksums != before.checksums or shared_state_of_twin(source).has_user_code
+    module_name, class_name = source.entry_point.split(":")
+    module = importlib.import_module(module_name)
+    assert module.__spec__ and module.__spec__.loader
+    fresh_module = importlib.util.module_from_spec(module.__spec__)
+    module.__spec__.loader.exec_module(fresh_module)
+    current = SharedState(env=getattr(module, class_name))
+    original = SharedState(env=getattr(fresh_module, class_name))
+    return current.checksums != original.checksums or shared_state_of_twin(source).has_user_code

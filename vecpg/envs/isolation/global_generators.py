@@ -11,34 +11,45 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from operator import attrgetter
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.random import mtrand
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+State = TypeVar("State")
+_PythonState = tuple[bytes, float | None]  # the C state, and the spare value of `gauss`
+_NumPyState = tuple[bytes, np.random.BitGenerator]  # the MT19937's state, and the one in use
+
 _MT19937_BYTES = 625 * 4  # its words, and its position among them
 # Envs in two threads may wait for each other, as in self-play. They then go on without the lock.
-_SECONDS_FOR_LOCK = 10
+_LOCK_TIMEOUT_SECONDS = 10
+_instance_behind = attrgetter("__self__")  # functions such as `random.random` are bound methods
 
 
-class _Generator(Protocol):
-    def swap(self, state: Any) -> Any:
+class _Generator(Protocol[State]):
+    def swap(self, state: State) -> State:
         """Take on `state`, and return the state before."""
 
-    def seeded_state(self, seed: int) -> Any: ...
+    def seeded_state(self, seed: int) -> State: ...
 
 
 class RngStreams:
     """Inside `with`, the global generators draw from these streams, and other threads wait."""
 
     def __init__(self, seed: int) -> None:
-        torch = sys.modules.get("torch")
-        self._generators: list[_Generator] = [_PYTHON, _NUMPY]
-        self._generators += [_TorchGenerator(torch)] if torch else []
-        self._waits = True
+        self._generators: list[_Generator[Any]] = [_PYTHON, _NUMPY]
+        if torch := sys.modules.get("torch"):
+            self._generators.append(_TorchGenerator(torch))
+        self._waits_for_lock = True  # until it has timed out once
         self.seed(seed)
 
     def __bool__(self) -> bool:
+        """False once `drop_unused` has left nothing to swap."""
         return bool(self._generators)
 
     def __enter__(self) -> None:
@@ -57,7 +68,7 @@ class RngStreams:
 
     @contextmanager
     def in_effect(self) -> Iterator[None]:
-        """For a long block, which other threads should not have to wait for."""
+        """Like `with self`, but other threads do not wait. For long blocks."""
         with self._locked():
             self._swap()
             _in_effect.append(self)
@@ -83,8 +94,8 @@ class RngStreams:
         self._seeded_states = [None] * len(used)
 
     def _swap(self) -> None:
-        states, index = self._states, 0
-        for generator in self._generators:  # twice for each step of an env, so without enumerate
+        states, index = self._states, 0  # this runs twice per env step, and enumerate is slower
+        for generator in self._generators:
             states[index] = generator.swap(states[index])
             index += 1  # noqa: SIM113
 
@@ -98,8 +109,8 @@ class RngStreams:
                 _lock.release()
 
     def _wait_for_lock(self) -> bool:
-        self._waits = self._waits and _lock.acquire(timeout=_SECONDS_FOR_LOCK)
-        return self._waits
+        self._waits_for_lock = self._waits_for_lock and _lock.acquire(timeout=_LOCK_TIMEOUT_SECONDS)
+        return self._waits_for_lock
 
 
 def seed_process(seed: int) -> None:
@@ -108,7 +119,7 @@ def seed_process(seed: int) -> None:
 
 
 def is_global(generator: object) -> bool:
-    return generator is _PYTHON.instance or generator is np.random.random.__self__  # type: ignore[attr-defined]
+    return generator is _PYTHON.instance or generator is _instance_behind(np.random.random)
 
 
 def branch(generator: Any, index: int) -> None:
@@ -117,32 +128,32 @@ def branch(generator: Any, index: int) -> None:
         generator.seed(generator.getrandbits(64) + index)
     elif isinstance(generator, np.random.BitGenerator):
         generator.state = type(generator)([generator.random_raw(), index]).state
-    else:
+    else:  # torch's
         generator.manual_seed((generator.initial_seed() + 0x9E3779B9 * index) % 2**63)
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def _are_equal(first: Any, second: object) -> bool:
     return bool(first == second if isinstance(first, tuple) else first.equal(second))
 
 
 def _memory_at(address: int, size: int) -> memoryview:
-    """The states are copied as bytes: `getstate` alone takes twice as long as a CartPole step."""
+    """A view of a generator's state. `getstate` would take twice as long as a CartPole step."""
     return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
 
 
 class _PythonGenerator:
     def __init__(self) -> None:
-        self.instance: Any = random.random.__self__  # type: ignore[attr-defined]
+        self.instance = _instance_behind(random.random)
         # After its header, the C object holds plain numbers and nothing else.
         header, end = object.__basicsize__, random.Random.__mro__[1].__basicsize__
         self._memory = _memory_at(id(self.instance) + header, end - header)
 
-    def swap(self, state: tuple[bytes, float | None]) -> tuple[bytes, float | None]:
+    def swap(self, state: _PythonState) -> _PythonState:
         before = self._memory.tobytes(), self.instance.gauss_next
         self._memory[:], self.instance.gauss_next = state
         return before
 
-    def seeded_state(self, seed: int) -> tuple[bytes, float | None]:
+    def seeded_state(self, seed: int) -> _PythonState:
         before = self._memory.tobytes(), self.instance.gauss_next
         self.instance.seed(seed)
         return self.swap(before)
@@ -155,29 +166,29 @@ class _NumPyGenerator:
         self._bits = np.random.MT19937(0)
         self._memory = _memory_at(self._bits.ctypes.state_address, _MT19937_BYTES)
 
-    def swap(self, state: tuple[bytes, Any]) -> tuple[bytes, Any]:
+    def swap(self, state: _NumPyState) -> _NumPyState:
         before = self._memory.tobytes(), mtrand.get_bit_generator()
-        self._memory[:] = state[0]
-        mtrand.set_bit_generator(state[1])
+        self._memory[:], bit_generator = state
+        mtrand.set_bit_generator(bit_generator)
         return before
 
-    def seeded_state(self, seed: int) -> tuple[bytes, Any]:
+    def seeded_state(self, seed: int) -> _NumPyState:
         before = self.swap((self._memory.tobytes(), self._bits))
         np.random.seed((seed ^ 0x9E3779B9) % 2**32)  # torch's stream for `seed` would be the same
         return self.swap(before)
 
 
 class _TorchGenerator:
-    def __init__(self, torch: Any) -> None:
-        self._generator, self._kind = torch.default_generator, torch.Generator
+    def __init__(self, torch: ModuleType) -> None:
+        self._generator, self._generator_class = torch.default_generator, torch.Generator
 
-    def swap(self, state: Any) -> Any:
+    def swap(self, state: "Tensor") -> "Tensor":
         before = self._generator.get_state()
         self._generator.set_state(state)
         return before
 
-    def seeded_state(self, seed: int) -> Any:
-        return self._kind().manual_seed(seed).get_state()
+    def seeded_state(self, seed: int) -> "Tensor":
+        return self._generator_class().manual_seed(seed).get_state()
 
 
 def _renew_lock() -> None:
@@ -185,7 +196,8 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
-_PYTHON, _NUMPY, _lock = _PythonGenerator(), _NumPyGenerator(), threading.RLock()
+_PYTHON, _NUMPY = _PythonGenerator(), _NumPyGenerator()
+_lock = threading.RLock()
 _in_effect: list[RngStreams] = []
 if hasattr(os, "register_at_fork"):  # the thread that holds the lock may not survive a fork
     os.register_at_fork(after_in_child=_renew_lock)

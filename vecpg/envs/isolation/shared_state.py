@@ -1,41 +1,36 @@
 """State that envs share: the globals, class attributes, closures and arguments their code names.
 
 A copy of an env in another process, or in compiled code, is right only while that state stays as
-it was. This module notices when it does not.
+it was. `SharedState` walks from some roots through the classes and functions that they refer to,
+takes a checksum of each variable on the way, and can later name one that has changed.
 """
 
 import dis
 import gc
-import pickle
-import random
 import site
 import sys
 import sysconfig
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache, cached_property, partial
-from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, ModuleType
-from typing import Any, NamedTuple
+from functools import cache, partial
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from typing import NamedTuple
 
 import gymnasium as gym
-import numpy as np
 
-from vecpg.envs.isolation.global_generators import is_global
-from vecpg.envs.registry import load_entry_point
+from vecpg.envs.isolation.checksums import CACHED_FUNCTION, Checksum
+from vecpg.envs.isolation.imports import load_entry_point
 
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_LIBRARY_PATHS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
 _CODE = type, FunctionType, BuiltinFunctionType, ModuleType, property, staticmethod, classmethod
 _IMMUTABLE = *_CODE, int, float, str, bytes, type(None)
 # Gymnasium and Python write into these themselves.
 _IGNORED_ATTRIBUTES = "metadata", "_abc_impl", "_value2member_map_"
-_CACHED_FUNCTION: Any = type(cache(int))
 
 
 class _Variable(NamedTuple):
-    name: str
-    read: Callable[[], Any]
-    value: Any
+    read: Callable[[], object]  # returns the current value
+    value: object  # at the snapshot, like the checksum
     checksum: int | None  # None for a value that cannot be copied, such as a connection
     is_immutable: bool
 
@@ -44,280 +39,226 @@ class SharedState:
     """A snapshot of all that `roots` lead to, through the user's code and the envs' own modules.
 
     With `whole_packages` it also goes through the other modules of the envs' packages. Those keep
-    caches that envs write to, so that suits only a search for the caller's changes.
+    caches that envs write to, so it is only of use for finding the caller's changes.
+
+    Attributes:
+        has_user_code: Whether the walk reached code that is not installed.
+        generators: The random generators that it reached, except the global ones.
+        functions: The functions that it went through.
+        microseconds: An estimate of the time that `changed` takes.
     """
 
-    def __init__(self, whole_packages: bool = False, /, **roots: Any) -> None:
-        self._whole_packages = whole_packages
+    def __init__(self, whole_packages: bool = False, /, **roots: object) -> None:
         self.has_user_code = False
-        self.generators: list[Any] = []  # of random numbers, but for the global ones
+        self.generators: list[object] = []
         self.functions: list[FunctionType] = []
-        self.microseconds = 0.0  # that `changed` takes, judged by sizes so that no timing matters
+        self.microseconds = 0.0
+        self._whole_packages = whole_packages
         self._variables: dict[str, _Variable] = {}
-        self._env_modules: set[str] = set()  # or their packages
-        self._constants: set[str] = set()  # a package's globals, such as Box2D's shapes
-        self._seen: dict[int, Any] = {}
-        self._pending: list[Any] = []
+        self._env_scopes: set[str] = set()  # the modules or packages that define env classes
+        self._library_constants: set[str] = set()  # safe to fork, such as Box2D's shapes
+        self._discovered: dict[int, object] = {}  # by id; holding the objects keeps the ids unique
+        self._to_visit: list[object] = []
         for name in roots:
             self._watch(f"the env's {name}", partial(roots.get, name))
-        while self._pending:
-            self._enter(self._pending.pop())
+        while self._to_visit:
+            self._visit(self._to_visit.pop())
 
     @property
     def checksums(self) -> dict[str, int | None]:
-        """They are equal in a process whose state is equal."""
+        """The checksum of each variable. Two processes with equal state have equal checksums."""
         return {name: variable.checksum for name, variable in self._variables.items()}
 
     @property
     def uncopyable(self) -> str | None:
         """The name of something that processes cannot each have a copy of, such as a socket."""
         names = (name for name, checksum in self.checksums.items() if checksum is None)
-        return next((name for name in names if name not in self._constants), None)
+        return next((name for name in names if name not in self._library_constants), None)
 
     def changed(self) -> str | None:
         """The name of something that has changed since the snapshot."""
-        for name, read, before, checksum, is_immutable in self._variables.values():
+        for name, (read, old_value, checksum, is_immutable) in self._variables.items():
             value = read()
-            if (value is not before or not is_immutable) and _checksum(value, id) != checksum:
+            if not (is_immutable and value is old_value) and Checksum(value).value != checksum:
                 return name
         return None
 
-    def _watch(self, name: str, read: Callable[[], Any]) -> None:
+    def _watch(self, name: str, read: Callable[[], object]) -> None:
+        """Add a variable to the snapshot, and queue the code and generators in its value."""
         value = read()
-        while name in self._variables:  # such as the closures of several lambdas
+        while name in self._variables:  # the closures of several lambdas can have one name
             if self._variables[name].value is value:
                 return
             name += "'"
-        checksum, is_immutable = _Checksum(), _is_immutable(value)
-        number = _checksum(value, self._found, checksum)
-        self._variables[name] = _Variable(name, read, value, number, is_immutable)
+        is_immutable = _is_immutable(value)
+        checksum = Checksum(value, self._discover)
+        self._variables[name] = _Variable(read, value, checksum.value, is_immutable)
         self.microseconds += 0.1 if is_immutable else checksum.microseconds
 
-    def _found(self, value: Any) -> None:
-        if id(value) not in self._seen:
-            self._seen[id(value)] = value
-            self._pending.append(value)
+    def _discover(self, value: object) -> None:
+        if id(value) not in self._discovered:
+            self._discovered[id(value)] = value
+            self._to_visit.append(value)
 
-    def _enter(self, value: Any) -> None:
+    def _discover_within(self, value: object) -> None:
+        """Queue the code and generators in `value`, without watching the value itself."""
+        Checksum(value, self._discover)
+
+    def _visit(self, value: object) -> None:
         if isinstance(value, type):
-            self._enter_class(value)
+            self._visit_class(value)
         elif isinstance(value, FunctionType):
-            self._enter_function(value)
-        elif isinstance(value, _CACHED_FUNCTION):
-            if not is_installed(value.__module__):
-                self._watch(f"the result of {value.__name__}", _cached_results(value).copy)
+            self._visit_function(value)
+        elif isinstance(value, CACHED_FUNCTION):
+            if not _is_installed(value.__module__):
+                # Only what it holds now: results that it caches later are no change of state.
+                results = _cached_results(value)
+                self._watch(f"the result of {getattr(value, '__name__', value)}", results.copy)
         else:
             self.generators.append(value)
 
-    def _covers(self, module: str) -> bool:
-        return not is_installed(module) or self._scope(module) in self._env_modules
-
-    def _scope(self, module: str) -> str:
-        if not self._whole_packages:
-            return module
-        return ".".join(module.split(".")[: 2 if module.startswith("gymnasium.") else 1])
-
-    def _enter_class(self, kind: type) -> None:
-        is_users = not is_installed(kind.__module__)
-        if issubclass(kind, gym.Env) and kind.__module__ != "gymnasium.core":
-            self._env_modules.add(self._scope(kind.__module__))
-        elif not (is_users or (self._whole_packages and self._covers(kind.__module__))):
+    def _visit_class(self, cls: type) -> None:
+        is_user_code = not _is_installed(cls.__module__)
+        if issubclass(cls, gym.Env) and cls.__module__ != "gymnasium.core":
+            self._env_scopes.add(self._scope_of(cls.__module__))
+        elif not (is_user_code or (self._whole_packages and self._covers(cls.__module__))):
             return
-        self.has_user_code |= is_users
-        self._watch(kind.__qualname__, _AttributeNames(kind).read)
-        for name in _attribute_names(kind):
-            self._watch(f"{kind.__qualname__}.{name}", partial(vars(kind).get, name))
-        for base in kind.__bases__:
-            self._found(base)
+        self.has_user_code |= is_user_code
+        self._watch(cls.__qualname__, _AttributeNames(cls).read)
+        for name in _attribute_names(cls):
+            self._watch(f"{cls.__qualname__}.{name}", partial(vars(cls).get, name))
+        for base in cls.__bases__:
+            self._discover(base)
 
-    def _enter_function(self, function: FunctionType) -> None:
-        module, name = function.__globals__.get("__name__", ""), function.__qualname__
+    def _visit_function(self, function: FunctionType) -> None:
         if hasattr(function, "__wrapped__"):
-            _checksum(function.__wrapped__, self._found)
+            self._discover_within(function.__wrapped__)
+        namespace, name = function.__globals__, function.__qualname__
+        module = namespace.get("__name__", "")
         if not self._covers(module):
             return
-        self.has_user_code |= not is_installed(module)
+        self.has_user_code |= not _is_installed(module)
         self.functions.append(function)
-        for field in ("__defaults__", "__kwdefaults__", "__dict__"):
-            if getattr(function, field):
-                self._watch(f"{name}.{field}", partial(getattr, function, field))
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        for variable, cell in cells:
-            self._watch(f"{variable} in {name}", partial(_contents, cell))
+
+        for attribute in ("__defaults__", "__kwdefaults__", "__dict__"):
+            if getattr(function, attribute):
+                self._watch(f"{name}.{attribute}", partial(getattr, function, attribute))
+        closure = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for variable, cell in closure:
+            self._watch(f"{variable} in {name}", partial(_cell_contents, cell))
+
         names = _names_in(function.__code__)
         for variable in names.globals:
-            self._watch(f"{module}.{variable}", partial(function.__globals__.get, variable))
-            if is_installed(module) and not hasattr(function.__globals__.get(variable), "close"):
-                self._constants.add(f"{module}.{variable}")
-        named = [*map(function.__globals__.get, names.globals), *map(sys.modules.get, names.all)]
-        self._enter_modules(named, names.all)
-        for text in names.texts:  # as in gymnasium.make("Name-v0")
-            with suppress(Exception):  # making the env will report it
-                spec = gym.registry[text.rpartition(":")[2]]
-                _checksum((load_entry_point(spec.entry_point), spec.kwargs), self._found)
+            self._watch(f"{module}.{variable}", partial(namespace.get, variable))
+            if _is_installed(module) and not hasattr(namespace.get(variable), "close"):
+                self._library_constants.add(f"{module}.{variable}")
+        # A module is either a global, or is imported inside the function.
+        maybe_modules = [*map(namespace.get, names.globals), *map(sys.modules.get, names.all)]
+        self._watch_module_attributes(maybe_modules, names.all)
+        for string in names.strings:  # any may be an env id, as in gymnasium.make("Name-v0")
+            with suppress(Exception):  # if a real id fails to load, making the env will report it
+                spec = gym.registry[string.rpartition(":")[2]]
+                self._discover_within((load_entry_point(spec.entry_point), spec.kwargs))
 
-    def _enter_modules(self, candidates: list[Any], names: list[str]) -> None:
-        """Watch what a function may read as `module.name`."""
-        for module in candidates:  # which grows on the way
+    def _watch_module_attributes(self, candidates: list[object], names: list[str]) -> None:
+        """Watch whatever a function may read as `module.name` or `module.submodule.name`."""
+        for module in candidates:  # the list grows, which is how submodules are reached
             if isinstance(module, ModuleType) and self._covers(module.__name__):
-                for name in filter(vars(module).__contains__, names):
-                    self._watch(f"{module.__name__}.{name}", partial(vars(module).get, name))
-                    if not any(vars(module)[name] is other for other in candidates):
-                        candidates.append(vars(module)[name])
+                namespace = vars(module)
+                for name in filter(namespace.__contains__, names):
+                    self._watch(f"{module.__name__}.{name}", partial(namespace.get, name))
+                    if not any(namespace[name] is candidate for candidate in candidates):
+                        candidates.append(namespace[name])
+
+    def _covers(self, module: str) -> bool:
+        """Whether the walk goes into this module's code."""
+        return not _is_installed(module) or self._scope_of(module) in self._env_scopes
+
+    def _scope_of(self, module: str) -> str:
+        """The module, or with `whole_packages` its package (for gymnasium, its sub-package)."""
+        if not self._whole_packages:
+            return module
+        depth = 2 if module.startswith("gymnasium.") else 1
+        return ".".join(module.split(".")[:depth])
 
 
-def is_installed(module: str) -> bool:
+def _is_installed(module: str) -> bool:
     """Whether a module is Python's, vecpg's or a package's, and so not the user's own code."""
-    package = str(module).partition(".")[0]
-    found = sys.modules.get(package)
-    file = getattr(found, "__file__", None) or next(iter(getattr(found, "__path__", ())), None)
-    if package in ("vecpg", "__main__"):
-        return package == "vecpg"
-    return file.startswith(_INSTALLED) if file else package in sys.stdlib_module_names
+    name = str(module).partition(".")[0]
+    if name in ("vecpg", "__main__"):
+        return name == "vecpg"
+    package = sys.modules.get(name)
+    path = getattr(package, "__file__", None) or next(iter(getattr(package, "__path__", ())), None)
+    return path.startswith(_LIBRARY_PATHS) if path else name in sys.stdlib_module_names
 
 
-def _attribute_names(kind: type) -> list[str]:
+def _attribute_names(cls: type) -> list[str]:
+    """The attributes to watch. Of those with double underscores, only the methods."""
     return [
         name
-        for name, value in vars(kind).items()
-        if name not in _IGNORED_ATTRIBUTES and (name[:2] != "__" or type(value) is FunctionType)
+        for name, value in vars(cls).items()
+        if name not in _IGNORED_ATTRIBUTES
+        and (not name.startswith("__") or type(value) is FunctionType)
     ]
 
 
 class _AttributeNames:
-    """A class's, which change as it gains or loses one."""
+    """Shows when a class gains or loses an attribute. It lists them only if their count changes."""
 
-    def __init__(self, kind: type) -> None:
-        self._kind, self._count, self._names = kind, -1, ""
+    def __init__(self, cls: type) -> None:
+        self._class = cls
+        self._count, self._names = -1, ""
 
     def read(self) -> str:
-        if (count := len(vars(self._kind))) != self._count:
-            self._count, self._names = count, " ".join(_attribute_names(self._kind))
+        if (count := len(vars(self._class))) != self._count:
+            self._count, self._names = count, " ".join(_attribute_names(self._class))
         return self._names
 
 
-def _is_immutable(value: Any) -> bool:
+def _is_immutable(value: object) -> bool:
     if type(value) is tuple:
         return all(map(_is_immutable, value))
-    return isinstance(value, _IMMUTABLE) and not _is_bound_to_data(value)
+    if isinstance(value, BuiltinFunctionType):  # `append` of a list changes with its list
+        return isinstance(value.__self__, ModuleType | None)
+    return isinstance(value, _IMMUTABLE)
 
 
-def _is_bound_to_data(value: Any) -> bool:
-    """Such as `append` of a list."""
-    is_builtin = isinstance(value, BuiltinFunctionType)
-    return is_builtin and not isinstance(value.__self__, ModuleType | None)
+def _cached_results(function: object) -> list[object]:
+    """The results in a `functools.cache`, which only the garbage collector can reach."""
+    held: list[object] = []
+    for part in gc.get_referents(function):
+        if part is not vars(function):
+            held += part.values() if type(part) is dict else [part]
+    return [item for item in held if not callable(item) and type(item).__name__ != "_lru_list_elem"]
 
 
-def _cached_results(function: Any) -> list[Any]:
-    """What `functools.cache` holds now. Results that it adds later are no change of state."""
-    held = (part for part in gc.get_referents(function) if part is not vars(function))
-    results = (r for part in held for r in (part.values() if type(part) is dict else [part]))
-    return [r for r in results if not callable(r) and type(r).__name__ != "_lru_list_elem"]
-
-
-def _contents(cell: Any) -> Any:
-    with suppress(ValueError):  # it is not filled yet
+def _cell_contents(cell: CellType) -> object:
+    try:
         return cell.cell_contents
+    except ValueError:  # the variable is not assigned yet
+        return None
 
 
 class _Names(NamedTuple):
     globals: list[str]
-    all: list[str]  # with those of attributes and imports
-    texts: list[str]
+    all: list[str]  # of globals, attributes and imports
+    strings: list[str]  # the string constants
 
 
 @cache
 def _names_in(code: CodeType) -> _Names:
-    codes = list(_nested(code))
-    instructions = (step for inner in codes for step in dis.get_instructions(inner))
+    """The names that a function's bytecode uses, with those of the functions inside it."""
+    codes = list(_with_nested(code))
+    instructions = (op for inner in codes for op in dis.get_instructions(inner))
     return _Names(
-        sorted({step.argval for step in instructions if step.opname.endswith("_GLOBAL")}),
-        sorted({name for inner in codes for name in inner.co_names}),
-        [text for inner in codes for text in inner.co_consts if isinstance(text, str)],
+        globals=sorted({op.argval for op in instructions if op.opname.endswith("_GLOBAL")}),
+        all=sorted({name for inner in codes for name in inner.co_names}),
+        strings=[value for inner in codes for value in inner.co_consts if isinstance(value, str)],
     )
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
-def _checksum(
-    value: Any, found: Callable[[Any], object], checksum: "_Checksum | None" = None
-) -> int | None:
-    """Of the value's pickle, which is never stored. `found` gets the code and generators in it."""
-    checksum = checksum or _Checksum()
-    try:
-        _Pickler(checksum, found).dump(value)
-    except Exception:
-        return None
-    return checksum.value
-
-
-class _Checksum:
-    value, microseconds = 0, 3.0
-
-    def write(self, data: Any) -> None:
-        self.microseconds += memoryview(data).nbytes / 100
-        self.value = zlib.crc32(data, self.value)
-
-
-class _Pickler(pickle.Pickler):
-    def __init__(self, checksum: _Checksum, found: Callable[[Any], object]) -> None:
-        super().__init__(checksum, protocol=5)
-        self._checksum, self._found = checksum, found
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | FunctionType | _CACHED_FUNCTION) or _is_generator(value):
-            self._found(value)
-        self._checksum.microseconds += 1 + (value.nbytes / 1000 if _is_writable_array(value) else 0)
-        stand_in = None if value is list else _stand_in(value)
-        return NotImplemented if stand_in is None else (list, ([stand_in],))
-
-
-def _is_generator(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    kinds = random.Random, np.random.BitGenerator, *([torch.Generator] if torch else [])
-    return isinstance(value, kinds) and not is_global(value)
-
-
-def _is_writable_array(value: Any) -> bool:
-    """A mapped file may be huge, and all processes see what one of them writes to it."""
-    is_array = isinstance(value, np.ndarray) and not isinstance(value, np.memmap)
-    return is_array and value.flags.writeable
-
-
-def _stand_in(value: Any) -> Any:
-    """What to pickle in place of a value; None for the value itself."""
-    if isinstance(value, FunctionType):
-        return f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}"
-    if isinstance(value, type | ModuleType) or (
-        callable(value) and "py_func" in dir(value)
-    ):  # Numba's
-        return value.__name__
-    if isinstance(value, property):
-        return value.fget, value.fset
-    if isinstance(value, cached_property):
-        return value.func
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return value.shape, _is_writable_array(value) and zlib.crc32(
-            np.ravel(value).view(np.uint8).data
-        )
-    if isinstance(value, MappingProxyType):
-        return dict(value)
-    if is_global(value) or any(value is stream for stream in _standard_streams()):
-        return "the process's own"
-    if isinstance(value, _CACHED_FUNCTION) and _takes_no_arguments(value.__wrapped__):
-        return value.__wrapped__, value.cache_info().currsize  # a global that is made on first use
-    is_wrapper = callable(value) or isinstance(value, classmethod)
-    return getattr(value, "__wrapped__", None) if is_wrapper else None
-
-
-def _standard_streams() -> tuple[Any, ...]:
-    return sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
-
-
-def _takes_no_arguments(function: Any) -> bool:
-    return isinstance(function, FunctionType) and not function.__code__.co_argcount
+            yield from _with_nested(constant)
