@@ -8,7 +8,7 @@ from toy_envs import Counter, Match
 
 
 class Cued(Match):
-    """For any action space."""
+    """`Match` for any action space. It also reports `is_success`."""
 
     def __init__(self, observation_space, cues, action_space, answers):
         super().__init__(observation_space, cues, action_space, [0, 1])
@@ -20,21 +20,27 @@ class Cued(Match):
         return self.cues[self.cue], -miss, True, False, {"is_success": miss < 0.3}
 
     def miss(self, action, cue):
-        own, right = (flatten(self.action_space, one) for one in (action, self.answers[cue]))
-        return float(np.abs(np.subtract(own, right, dtype=float)).sum())
+        chosen = flatten(self.action_space, action)
+        answer = flatten(self.action_space, self.answers[cue])
+        return float(np.abs(np.subtract(chosen, answer, dtype=float)).sum())
 
 
 def picture(shape, corner):
+    """A black image with a white 8x8 square, which is at the left if `corner` is 0."""
     image = np.zeros(shape, np.uint8)
-    np.moveaxis(image, int(np.argmin(shape)), 0)[:, :8, 8 * corner :][:, :, :8] = 255
+    channels_first = np.moveaxis(image, int(np.argmin(shape)), 0)
+    channels_first[:, :8, 8 * corner : 8 * corner + 8] = 255
     return image
 
 
 class Gated(gym.Env):
-    """Pays the action's number; each step forbids other ones, and the observation hides which."""
+    """Allows two random actions of four at each step. The higher one pays 0, and the lower less.
+
+    The mask is in the "info", the "observation" or a "method". At step `blocks_at` it is empty.
+    """
 
     def __init__(self, where="info", several=False, blocks_at=None):
-        self.where, self.blocks_at, self.choices = where, blocks_at, 1 + several
+        self.where, self.blocks_at, self.choices = where, blocks_at, 2 if several else 1
         self.action_space = MultiDiscrete([4, 4]) if several else Discrete(4)
         self.observation_space = Box(0, 9, (1,))
         if where == "observation":
@@ -45,11 +51,13 @@ class Gated(gym.Env):
 
     def observe(self):
         flags = [self.np_random.permutation([1, 1, 0, 0]) for _ in range(self.choices)]
-        self.mask = np.concatenate(flags).astype(np.int8) * np.int8(self.count != self.blocks_at)
-        seen = np.float32([self.count])
+        self.mask = np.concatenate(flags).astype(np.int8)
+        if self.count == self.blocks_at:
+            self.mask[:] = 0
+        count = np.float32([self.count])
         if self.where == "observation":
-            return {"seen": seen, "action_mask": self.mask}, {}
-        return seen, {"action_mask": self.mask} if self.where == "info" else {}
+            return {"seen": count, "action_mask": self.mask}, {}
+        return count, {"action_mask": self.mask} if self.where == "info" else {}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -61,8 +69,8 @@ class Gated(gym.Env):
         assert all(masks[range(self.choices), action]), f"{action} is forbidden by {self.mask}"
         regret = sum(np.flatnonzero(mask)[-1] for mask in masks) - np.sum(action)
         self.count += 1
-        seen, info = self.observe()
-        return seen, -float(regret), self.count == 3, False, info
+        observation, info = self.observe()
+        return observation, -float(regret), self.count == 3, False, info
 
 
 class Recall(gym.Env):
@@ -97,6 +105,7 @@ PROBE_FORMS = {
 
 
 def probe_as(form):
+    """The probe of toy_envs, with its count in another kind of observation."""
     space, function = PROBE_FORMS[form]
     return TimeLimit(TransformObservation(Counter(), function, space), 3)
 

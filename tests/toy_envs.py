@@ -11,7 +11,10 @@ from gymnasium.wrappers import TimeLimit
 
 
 class Counter(gym.Env):
-    """Observes the step count, plus `offset`. Step k pays k, unless `reward` is given."""
+    """Observes the step count, plus `offset`. Step k pays k, unless `reward` is given.
+
+    It terminates at step `ends_at`, observes `last` at step 3, and if `in_place` reuses one array.
+    """
 
     def __init__(self, ends_at=None, offset=0.0, in_place=False, reward=None, last=None):
         self.observation_space = Box(-np.inf, np.inf, (1,))
@@ -27,7 +30,8 @@ class Counter(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.seeds += [] if seed is None else [seed]
+        if seed is not None:
+            self.seeds.append(seed)
         self.count = 0
         return self.observe(), {}
 
@@ -42,6 +46,7 @@ class Counter(gym.Env):
 
 
 def probe(**kwargs):
+    """An env that times out after three steps, which pay 1, 2 and 3."""
     return TimeLimit(Counter(**kwargs), 3)
 
 
@@ -65,6 +70,8 @@ PAY = 1.0
 
 
 class Paying(Endless):
+    """One step, which pays the global `PAY`. If that is negative, closing it fails."""
+
     def step(self, action):
         return np.zeros(1, np.float32), PAY, True, False, {}
 
@@ -99,7 +106,7 @@ class Unpicklable(Exception):
 
 
 class Faulty(Endless):
-    """The env with the `culprit`-th seed of a run commits `fault` at its fifth step."""
+    """At its fifth step, env `culprit` fails as `fault` says, and the envs before it sleep."""
 
     def __init__(self, fault, culprit=2, first_seed=0, others_sleep=0.0):
         super().__init__()
@@ -114,32 +121,33 @@ class Faulty(Endless):
         self.count += 1
         observation, reward, *rest = super().step(action)
         if self.count == 5 and self.is_culprit:
-            if self.fault == "raise":
-                raise ValueError("the gearbox jammed at 100% load")
-            if self.fault == "quit":
-                sys.exit(0)
-            if self.fault == "unpicklable":
-                raise Unpicklable("the gearbox jammed", 2)
-            if self.fault == "exit":
-                os._exit(7)
-            observation = {
-                "nan": observation + np.nan,
-                "inf": observation + np.inf,
-                "shape": np.zeros(3),
-            }.get(self.fault, observation)
-            reward = np.nan if self.fault == "reward" else reward
+            match self.fault:
+                case "raise":
+                    raise ValueError("the gearbox jammed at 100% load")
+                case "quit":
+                    sys.exit(0)
+                case "unpicklable":
+                    raise Unpicklable("the gearbox jammed", 2)
+                case "exit":
+                    os._exit(7)
+                case "nan" | "inf":
+                    observation = observation + float(self.fault)
+                case "shape":
+                    observation = np.zeros(3)
+                case "reward":
+                    reward = np.nan
         elif self.count == 5 and self.np_random_seed < self.culprit:
             time.sleep(self.others_sleep)
         return observation, reward, *rest
 
 
-gym.register("Probe-v0", entry_point=Counter, max_episode_steps=3)
-gym.register("Endless-v0", entry_point=Endless)
-gym.register("Faulty-v0", entry_point=Faulty)
-
-
 class Bandit(Endless):
-    """Nothing carries over between its steps, so fresh episodes change nothing."""
+    """One step. Action 1 pays 1 and terminates; action 0 pays nothing and times out."""
 
     def step(self, action):
         return np.zeros(1, np.float32), float(action), bool(action), not action, {}
+
+
+gym.register("Probe-v0", entry_point=Counter, max_episode_steps=3)
+gym.register("Endless-v0", entry_point=Endless)
+gym.register("Faulty-v0", entry_point=Faulty)

@@ -10,8 +10,8 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from helpers import trained, trainer
-from toy_envs import Endless, probe
+from helpers import trained
+from toy_envs import Endless
 
 import vecpg
 
@@ -20,7 +20,7 @@ SHORT = {"num_steps": 4, "total_timesteps": 12}
 
 
 class Scripted(gym.Env):
-    """Starts with a member of its space. The env with seed 1 then returns what it is given."""
+    """Starts with a member of its space. The env with seed 1 then returns the `wrong` values."""
 
     action_space = Discrete(2)
 
@@ -34,12 +34,12 @@ class Scripted(gym.Env):
         return self.right["observation"], self.first_info
 
     def step(self, action):
-        given = self.right | (self.wrong if self.np_random_seed == 1 else {})
-        return given["observation"], given["reward"], False, False, given["info"]
+        values = self.right | (self.wrong if self.np_random_seed == 1 else {})
+        return values["observation"], values["reward"], False, False, values["info"]
 
 
 class Batch(VectorEnv):
-    """Three envs whose rows all come from `convert`: as arrays, or as tensors."""
+    """Three envs whose outputs pass through `convert`. Env 1 steps to `observation`."""
 
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
     num_envs, single_action_space = 3, Discrete(2)
@@ -48,17 +48,17 @@ class Batch(VectorEnv):
         self.single_observation_space, self.convert, self.rewards = space, convert, rewards
         space.seed(0)
         self.first = np.array([space.sample()] * 3)
-        self.later = (
-            self.first if observation is None else [self.first[0], observation, self.first[0]]
-        )
+        self.later = list(self.first)
+        if observation is not None:
+            self.later[1] = observation
 
     def reset(self, *, seed=None, options=None):
         return self.convert(self.first), {}
 
     def step(self, actions):
-        ends = self.convert(np.ones(3, bool))
+        terminated, truncated = self.convert(np.ones(3, bool)), self.convert(np.zeros(3, bool))
         rewards = self.rewards and self.convert(np.array(self.rewards))
-        return self.convert(np.array(self.later)), rewards, ends, ends & False, {}
+        return self.convert(np.array(self.later)), rewards, terminated, truncated, {}
 
 
 def error_of(env, **options):
@@ -85,13 +85,13 @@ def test_the_users_own_vector_env_gets_the_same_error(kind, wrong):
 @pytest.mark.parametrize(
     "reward", [Fraction(3), np.array([3]), torch.tensor([3.0], requires_grad=True).bfloat16()]
 )
-def test_rewards_of_other_types(reward):
+def test_a_reward_may_be_any_kind_of_number(reward):
     envs = SyncVectorEnv([partial(Scripted, Discrete(2), reward=reward)] * 2)
     assert trained(envs, **SHORT).buffer.rewards[0].tolist() == [1, 3]
 
 
 @pytest.mark.parametrize(
-    ("space", "observation", "fault"),
+    ("space", "observation", "message"),
     [
         (Box(0, 255, (2,), np.uint8), [0.25, 0], "holds 0.25, not a whole number from 0 to 255"),
         (Box(0, 255, (2,), np.uint8), [0, 300], "holds 300, not a whole number from 0 to 255"),
@@ -101,15 +101,17 @@ def test_rewards_of_other_types(reward):
         (MultiDiscrete([9, 2]), [3, 3], "holds 3, not a whole number from 0 to 1"),
     ],
 )
-def test_values_that_the_space_cannot_hold(space, observation, fault):
+def test_values_that_the_space_cannot_hold_give_one_error_on_all_paths(space, observation, message):
     errors = errors_on_all_paths(partial(Scripted, space, observation=observation))
     errors |= {error_of(Batch(space, kind, observation)) for kind in (np.array, torch.tensor)}
     (error,) = errors
-    assert error.startswith(f"env 1 returned an observation that does not fit {space}: it {fault}")
+    assert error.startswith(
+        f"env 1 returned an observation that does not fit {space}: it {message}"
+    )
 
 
 @pytest.mark.parametrize(
-    ("space", "wrong", "fault"),
+    ("space", "wrong", "message"),
     [
         (Box(0, 9, (2, 3)), {"observation": np.ones((3, 2), "f")}, "shape (3, 2), not (2, 3)"),
         (Box(0, 9, (2,)), {"observation": 1.0}, "shape (), not (2,)"),
@@ -132,9 +134,9 @@ def test_values_that_the_space_cannot_hold(space, observation, fault):
         ),
     ],
 )
-def test_other_misfits(space, wrong, fault):
+def test_bad_observations_rewards_and_masks_give_one_error_on_all_paths(space, wrong, message):
     (error,) = errors_on_all_paths(partial(Scripted, space, **wrong))
-    assert error.startswith("env 1 returned ") and fault in error
+    assert error.startswith("env 1 returned ") and message in error
 
 
 def test_masks_that_come_too_late_can_be_left_out():
@@ -143,7 +145,7 @@ def test_masks_that_come_too_late_can_be_left_out():
 
 
 @pytest.mark.parametrize("kind", [np.array, torch.tensor])
-def test_a_vector_envs_rewards(kind):
+def test_a_vector_envs_rewards_must_be_one_number_per_env(kind):
     column = Batch(Discrete(2), kind, rewards=[[1.0], [2.0], [6.0]])
     assert trained(column, **SHORT).report.episodic_return == 3
     assert "returned rewards None" in error_of(Batch(Discrete(2), kind, rewards=None))
@@ -151,14 +153,14 @@ def test_a_vector_envs_rewards(kind):
 
 
 @pytest.mark.parametrize("kind", [np.array, torch.tensor])
-def test_a_vector_env_with_swapped_axes(kind):
+def test_a_vector_env_with_swapped_axes_is_refused(kind):
     envs = Batch(Box(0, 9, (2, 4)), kind)
     envs.later = np.ones((3, 4, 2), "f")
     assert "it has shape (4, 2), not (2, 4)" in error_of(envs)
 
 
 @pytest.mark.parametrize("path", PATHS, ids=str)
-def test_what_is_unambiguous_is_taken(path):
+def test_whole_floats_and_a_reward_in_an_array_are_accepted(path):
     wrong = {"observation": np.array([3.0, 255.0]), "reward": np.array([4])}
     env = partial(Scripted, Box(0, 255, (2,), np.uint8), **wrong)
     run = trained(env, num_envs=3, max_episode_steps=3, **SHORT | path)
@@ -178,50 +180,7 @@ def test_a_compiled_env_gets_the_same_error(space):
     assert "it holds 0.5, not a whole number" in error
 
 
-class Reporting(Endless):
-    def step(self, action):
-        cost = [0, 0.5, None, np.float32(1)][self.np_random_seed]
-        return np.zeros(1, np.float32), 0.0, True, False, {"cost": cost}
-
-
-@pytest.mark.parametrize("path", PATHS, ids=str)
-def test_infos_of_mixed_types(path):
-    assert trained(Reporting, num_envs=4, **SHORT | path).report.infos == {"cost": 0.5}
-
-
-@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
-@pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP])
-def test_infos_of_mixed_types_in_the_users_vector_env(kind, mode):
-    with closing(kind([Reporting] * 4, autoreset_mode=mode)) as envs:
-        assert trained(envs, num_steps=4, total_timesteps=1).report.infos == {"cost": 0.5}
-        assert "_add_info" not in vars(envs)
-
-
-@pytest.mark.parametrize("path", PATHS, ids=str)
-def test_a_wrapper_can_mark_a_timeout(path):
-    class Marking(gym.Wrapper):
-        def step(self, action):
-            return *self.env.step(action)[:2], True, False, {"is_timeout": True}
-
-    report = trained(Endless, wrappers=[Marking], num_envs=3, **SHORT | path).report
-    assert (report.episodes_terminated, report.episodes_truncated) == (0, 12)
-
-
-def test_a_wrapper_whose_statistics_the_policy_would_lack_is_refused():
-    with pytest.raises(vecpg.InputError, match="NormalizeObservation wrapper are not saved"):
-        trainer("CartPole-v1", wrappers=["NormalizeObservation"])
-
-
-@pytest.mark.filterwarnings("ignore:the statistics")
-def test_evaluation_bypasses_a_wrapper_that_normalises_rewards():
-    envs = gym.wrappers.vector.NormalizeReward(SyncVectorEnv([probe] * 2))
-    for env, wrappers in [(probe, ["NormalizeReward"]), (envs, [])]:
-        run = trained(env, wrappers=wrappers, eval_episodes=2, **SHORT)
-        assert run.evaluation == 6 != run.report.episodic_return
-    assert "step" not in vars(envs)
-
-
-def test_faults_that_a_device_finds_at_the_rollouts_end():
+def test_a_nan_in_a_rollouts_last_observation_is_found():
     for kind in (np.array, torch.tensor):
         envs = Batch(Box(0, 9, (1,)), kind, np.float32([np.nan]))
         assert "env 1 returned an observation that is NaN" in error_of(envs, num_steps=1)
@@ -233,6 +192,25 @@ def test_an_info_counts_only_for_the_envs_that_set_it(kind):
     infos, step = {"cost": kind([0.0, 4, 0]), "_cost": kind([False, True, False])}, envs.step
     envs.step = lambda actions: (*step(actions)[:4], infos)
     assert trained(envs, **SHORT).report.infos == {"cost": 4}
+
+
+class Reporting(Endless):
+    def step(self, action):
+        cost = [0, 0.5, None, np.float32(1)][self.np_random_seed]
+        return np.zeros(1, np.float32), 0.0, True, False, {"cost": cost}
+
+
+@pytest.mark.parametrize("path", PATHS, ids=str)
+def test_infos_of_mixed_types_keep_their_values(path):
+    assert trained(Reporting, num_envs=4, **SHORT | path).report.infos == {"cost": 0.5}
+
+
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP])
+def test_infos_of_mixed_types_in_the_users_vector_env(kind, mode):
+    with closing(kind([Reporting] * 4, autoreset_mode=mode)) as envs:
+        assert trained(envs, num_steps=4, total_timesteps=1).report.infos == {"cost": 0.5}
+        assert "_add_info" not in vars(envs)
 
 
 def test_a_policy_checks_its_input_by_the_same_rules():

@@ -1,4 +1,4 @@
-"""Random numbers that do not come from vecpg's own generators."""
+"""Runs repeat exactly, even if the user's code draws from global or shared generators."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -6,13 +6,14 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from helpers import python, train, trained, trainer, weights
-from toy_envs import Endless
+from toy_envs import Counter, Endless
 
 import vecpg
 from vecpg.envs.isolation.global_generators import RngStreams
@@ -30,57 +31,70 @@ DRAWS = {
 }
 
 
-class Noisy(Endless):
-    """Draws as it is made, and then at each step from `first_step` on."""
+def seed_all(seed):
+    np.random.seed(seed)
+    random.seed(seed)
+    torch.manual_seed(seed)
 
-    def __init__(self, draw, first_step=0, seeds=False):
-        if seeds:
-            np.random.seed(1), random.seed(1), torch.manual_seed(1)
-        self.draw, self.wait, self.drawn = draw, first_step, []
-        self.luck = np.random.random() + random.random() + torch.rand(()).item()
+
+def draw_from_all():
+    return np.random.random(), random.random(), torch.rand(()).item()
+
+
+class Noisy(Endless):
+    """Draws as it is made, and then at each step from `first_step` on. Both affect rewards."""
+
+    def __init__(self, draw, first_step=0, sets_seeds=False):
+        if sets_seeds:
+            seed_all(1)
+        self.draw, self.steps_to_wait, self.drawn = draw, first_step, []
+        self.base_reward = sum(draw_from_all())
 
     def step(self, action):
-        self.wait -= 1
-        self.drawn += [self.draw(self)] if self.wait < 0 else []
-        return np.zeros(1, np.float32), self.luck + action * sum(self.drawn[-1:]), True, False, {}
+        self.steps_to_wait -= 1
+        reward = self.base_reward
+        if self.steps_to_wait < 0:
+            self.drawn.append(self.draw(self))
+            reward += action * self.drawn[-1]
+        return np.zeros(1, np.float32), reward, True, False, {}
 
 
-def test_streams_are_those_of_the_generators_own_seeding():
+def test_streams_equal_separate_generators_with_the_same_seed():
     streams, python_stream = RngStreams(5), random.Random(5)
     torch_stream = torch.Generator().manual_seed(5)
     numpy_stream = np.random.RandomState(5 ^ 0x9E3779B9)
     for _ in range(700):  # past the generators' 624 words
         with streams:
-            drawn = random.random(), np.random.random(), torch.rand(()).item()
-        random.random(), np.random.random(), torch.rand(())
-        expected = python_stream.random(), numpy_stream.random_sample()
-        assert drawn == (*expected, torch.rand((), generator=torch_stream).item())
+            drawn = draw_from_all()
+        draw_from_all()  # which must not disturb the streams
+        from_torch = torch.rand((), generator=torch_stream).item()
+        assert drawn == (numpy_stream.random_sample(), python_stream.random(), from_torch)
 
 
 @pytest.mark.parametrize("first_step", [0, 40])
 @pytest.mark.parametrize("path", [{}, {"num_workers": 2}, {"vectorization": "async"}], ids=str)
 @pytest.mark.parametrize("source", DRAWS)
 def test_one_seed_gives_the_same_bits(source, path, first_step):
-    def run(seed):
-        np.random.random(), random.random(), torch.rand(())
+    def result(seed):
+        draw_from_all()
         options = SHORT | path | {"total_timesteps": 320, "eval_episodes": 2, "seed": seed}
         run = trained(partial(Noisy, DRAWS[source], first_step), **options)
         return weights(run.policy).tobytes(), run.evaluation
 
-    assert run(0) == run(0) != run(1)
+    assert result(0) == result(0) != result(1)
 
 
 def test_the_callers_generators_are_left_alone():
     def next_draws(work):
-        np.random.seed(3), random.seed(3), torch.manual_seed(3)
+        seed_all(3)
         work()
-        return np.random.random(), random.random(), torch.rand(()).item()
+        return draw_from_all()
 
-    env = partial(Noisy, DRAWS["numpy"], seeds=True)
-    assert next_draws(partial(train, env, eval_episodes=2, **SHORT)) == next_draws(tuple)
+    env = partial(Noisy, DRAWS["numpy"], sets_seeds=True)
+    assert next_draws(partial(train, env, eval_episodes=2, **SHORT)) == next_draws(lambda: None)
 
 
-def streams_in(run):
+def count_distinct_streams(run):
     for _ in run:
         drawn = run.envs.get_attr("drawn")
     return len({tuple(stream) for stream in drawn})
@@ -94,11 +108,14 @@ def test_processes_have_distinct_streams(path, obstacle, monkeypatch):
     draws = [DRAWS["numpy"], DRAWS["python"], DRAWS["torch"], lambda env: float(starts.sample())]
     draws.append(lambda env: SHARED.random())
     for draw in draws[-1:] if obstacle else draws:
-        assert streams_in(trainer(partial(Noisy, draw, seeds=True), **SHORT | path)) == 4
+        assert (
+            count_distinct_streams(trainer(partial(Noisy, draw, sets_seeds=True), **SHORT | path))
+            == 4
+        )
 
 
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
-def test_the_users_own_vector_env(kind):
+def test_a_users_vector_env_has_distinct_and_repeatable_streams(kind):
     def drawn():
         with closing(kind([partial(Noisy, DRAWS["numpy"])] * 4)) as envs:
             trained(envs, **SHORT)
@@ -108,7 +125,7 @@ def test_the_users_own_vector_env(kind):
     assert first == drawn() and len(set(map(tuple, first))) == 4
 
 
-def test_a_module_that_draws_as_it_loads():
+def test_a_module_that_draws_as_it_loads_draws_the_same_in_each_run():
     source = (
         "from toy_envs import *\ngym.register('A-v0', Counter, kwargs={'reward': np.random.rand()})"
     )
@@ -116,7 +133,8 @@ def test_a_module_that_draws_as_it_loads():
     flags = "--env-id mine:A-v0 --max-episode-steps 2 --total-timesteps 9 --no-curves --run-dir"
     for folder in "ab":
         assert python("-m", "vecpg", "train", *flags.split(), folder).returncode == 0
-    assert read_summary(Path("a"))["eval_return"] == read_summary(Path("b"))["eval_return"]
+    first, second = (read_summary(Path(folder))["eval_return"] for folder in "ab")
+    assert 0 < first == second < 2
 
 
 def noisy_loss(policy, batch):
@@ -162,3 +180,16 @@ def test_a_sweep_with_a_number_of_trials_repeats():
     assert 4 <= len(complete) < 14
     best = max(complete, key=lambda trial: trial.value)
     assert first.options["learning_rate"] == pytest.approx(best.params["learning_rate"], rel=0.01)
+
+
+def test_training_and_evaluation_seeds_never_meet():
+    made = []
+
+    def make():
+        made.append(Counter())
+        return gym.wrappers.TimeLimit(made[-1], 3)
+
+    for seed in range(3):
+        trained(make, num_envs=50, total_timesteps=50, eval_episodes=70, seed=seed)
+    seeds = [seed for env in made for seed in env.seeds]
+    assert len(seeds) == len(set(seeds)) >= 3 * 120

@@ -1,4 +1,4 @@
-"""Structured spaces, images and privileged observations."""
+"""Learning with structured spaces, images and observations that only the critic sees."""
 
 from functools import partial
 
@@ -13,6 +13,7 @@ from torch import nn
 import vecpg
 from vecpg.policy.images import as_channels_first
 
+# Each entry is a space and two of its members: the cues, or the right answers to them.
 PAIR = Discrete(2), [0, 1]
 OBSERVATIONS = {
     "tuple": (Tuple([Discrete(3, start=-1), Discrete(2)]), [(-1, 1), (1, 1)]),
@@ -47,9 +48,9 @@ def assert_learned(observations, actions, **options):
     options["initial_std"] = 0.3  # wider noise gains from leaning on a bound
     run = trained(make, **{"num_steps": 8, "total_timesteps": 12_000, "eval_episodes": 4} | options)
     policy = vecpg.load(run.run_dir)
-    for cue, seen in enumerate(observations[1]):
-        assert policy.act(seen) in actions[0]
-        assert make().miss(policy.act(seen), cue) < 0.3
+    for cue, observation in enumerate(observations[1]):
+        assert policy.act(observation) in actions[0]
+        assert make().miss(policy.act(observation), cue) < 0.3
     assert vecpg.evaluate(policy, make, 4) == run.evaluation
     assert run.evaluation.infos == {"is_success": 1}
     assert run.reports[0].infos["is_success"] < run.report.metrics["infos/is_success"]
@@ -57,27 +58,27 @@ def assert_learned(observations, actions, **options):
 
 
 @pytest.mark.parametrize(("name", "algo"), list(zip(OBSERVATIONS, ALGOS * 2, strict=False)))
-def test_observations(name, algo):
+def test_it_learns_from_structured_observations(name, algo):
     run = assert_learned(OBSERVATIONS[name], PAIR, algo=algo, total_timesteps=3000)
     assert run.config.engine == "compiled"
 
 
 @pytest.mark.parametrize("algo", ALGOS)
 @pytest.mark.parametrize("name", ACTIONS)
-def test_actions(name, algo):
+def test_it_learns_structured_actions(name, algo):
     steps = 4000 if algo == "ppo" else 12_000
     run = assert_learned(PAIR, ACTIONS[name], algo=algo, total_timesteps=steps)
     assert run.config.engine == "compiled"
 
 
 @pytest.mark.parametrize("path", ["workers", "async"])
-def test_both_in_other_processes(path):
+def test_structured_observations_and_actions_in_other_processes(path):
     options = {"vectorization": path, "num_envs": 2, "num_steps": 64, "total_timesteps": 4000}
     assert_learned(OBSERVATIONS["nested"], ACTIONS["mixed"], algo="ppo", **options)
 
 
 @pytest.mark.parametrize(("name", "algo"), list(zip(IMAGES, ALGOS, strict=True)))
-def test_images(name, algo):
+def test_it_learns_from_images_and_stores_them_as_bytes(name, algo):
     path = "workers" if name == "in a dict" else "sync"
     run = assert_learned(IMAGES[name], PAIR, algo=algo, total_timesteps=2500, vectorization=path)
     (pixels,) = run.buffer.images.values()
@@ -100,27 +101,29 @@ def test_the_first_layer_is_a_plain_strided_convolution(shape):
     for layer in others:
         hidden = layer(hidden).relu()
     expected = encoder.linear(hidden.permute(0, 2, 3, 1).flatten(1)).relu()
+    assert expected.max() > 0.01
     torch.testing.assert_close(encoder(pixels), expected, atol=1e-4, rtol=1e-4)
 
 
 class ReadsTheCount(nn.Module):
-    def forward(self, seen):
-        count = seen["inner"][1] if isinstance(seen, dict) else seen[:, :1, 0, 0] * 255
-        return 10 + 10 * count
+    def forward(self, observation):
+        if isinstance(observation, dict):
+            return 10 + 10 * observation["inner"][1]
+        return 10 + 10 * (observation[:, :1, 0, 0] * 255)
 
 
 @pytest.mark.parametrize("path", [*MODES, "workers"])
 @pytest.mark.parametrize("form", ["dict", "image"])
-def test_the_probe_gives_39(form, path):
-    how = {"autoreset": path} if path in MODES else {"vectorization": path, "num_workers": 0}
-    options = {"num_envs": 2, "num_steps": 3, "gamma": 0.9, "critic": ReadsTheCount()} | how
+def test_timeouts_bootstrap_from_structured_final_observations(form, path):
+    sampling = {"autoreset": path} if path in MODES else {"vectorization": path, "num_workers": 0}
+    options = {"num_envs": 2, "num_steps": 3, "gamma": 0.9, "critic": ReadsTheCount()} | sampling
     with trainer(partial(probe_as, form), **options) as run:
         targets = run.learner.estimate(run.collector.collect()).targets
     np.testing.assert_allclose(targets.T, [[34.39, 37.1, 39]] * 2, rtol=1e-6)
 
 
 @pytest.mark.parametrize("engine", ["compiled", "torch"])
-def test_the_critic_sees_what_the_actor_never_needs(engine):
+def test_the_critic_can_see_more_than_the_actor(engine):
     space = Dict(public=Box(0, 1, (1,)), secret=Discrete(2))
     cues = [{"public": np.float32([1]), "secret": cue} for cue in (0, 1)]
 
