@@ -20,14 +20,7 @@ from vecpg.envs.interface import (
     common_description,
     env_failure,
 )
-from vecpg.envs.masks import (
-    MASK_METHOD,
-    find_mask_source,
-    has_mask,
-    late_mask_error,
-    mask_of,
-    takes_masks,
-)
+from vecpg.envs.masks import has_mask, late_mask_error, mask_of, mask_source_of, takes_masks
 from vecpg.envs.source import EnvSource
 from vecpg.envs.spaces import unbatch
 from vecpg.errors import InputError
@@ -69,8 +62,7 @@ class EnvGroup(PeekableEnvs):
                 env_seed = None if seed is None else seed + self._first + index
                 observation, info = env.reset(seed=env_seed)
                 if self._reads_masks and index == 0:
-                    has_method = env.has_wrapper_attr(MASK_METHOD)
-                    self._mask_source = find_mask_source(env.observation_space, info, has_method)
+                    self._mask_source = mask_source_of(env, info)
                     self._masks = [None] * self.num_envs if self._mask_source else None
                 if self._masks:
                     self._masks[index] = mask_of(env, self._mask_source, observation, info)

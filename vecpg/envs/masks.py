@@ -27,6 +27,10 @@ def find_mask_source(observation_space: GymSpace, info: object, has_method: bool
     return FROM_METHOD if has_method else None
 
 
+def mask_source_of(env: GymEnv, info: object) -> str | None:
+    return find_mask_source(env.observation_space, info, env.has_wrapper_attr(MASK_METHOD))
+
+
 def has_mask(info: object) -> bool:
     return isinstance(info, MAPPINGS) and MASK_KEY in info
 

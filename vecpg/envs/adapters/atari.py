@@ -34,9 +34,8 @@ def make_single(spec: EnvSpec, kwargs: dict[str, object], limit: int | None) -> 
     env = gym.make(spec, **every_frame)
     spec = replace(spec, kwargs=spec.kwargs | kwargs)
     env = gym.wrappers.AtariPreprocessing(env, frame_skip=spec.kwargs["frameskip"])
-    env = gym.wrappers.FrameStackObservation(
-        _FireAtStart(env), _STACKED_FRAMES, padding_type="zero"
-    )
+    env = _FireAtStart(env)
+    env = gym.wrappers.FrameStackObservation(env, _STACKED_FRAMES, padding_type="zero")
     return gym.wrappers.TimeLimit(env, limit or time_limit(spec))
 
 

@@ -21,11 +21,10 @@ from vecpg.envs.interface import (
 )
 from vecpg.envs.masks import (
     IN_INFO,
-    MASK_METHOD,
-    find_mask_source,
     has_mask,
     late_mask_error,
     mask_of,
+    mask_source_of,
     takes_masks,
 )
 
@@ -67,8 +66,7 @@ class _Guard:
             if not self._has_started:
                 self._has_started = True
                 if self._reads_masks:
-                    has_method = self._env.has_wrapper_attr(MASK_METHOD)
-                    self._mask_source = find_mask_source(self._space, info, has_method)
+                    self._mask_source = mask_source_of(self._env, info)
                 if isinstance(self._space, gym.spaces.Box) and self._mask_source != IN_INFO:
                     self._fast_path_dtype = self._space.dtype
             self._filler = self._check(observation)
