@@ -44,3 +44,19 @@ def test_the_winner_has_the_best_score_and_its_config_repeats_it():
 def test_a_time_budget_cuts_a_trial_short(capsys):
     assert main(["sweep", "--seconds", "0.1", "--total-timesteps", "1e12", "--cores", "1"]) == 2
     assert "no trial finished" in capsys.readouterr().err
+
+
+def test_a_sweep_with_a_number_of_trials_repeats():
+    def search(folder):
+        options = {"seeds_per_trial": 2, "final_seeds": 0, "quiet": True, "cores": 2}
+        options |= {"total_timesteps": 512, "eval_episodes": 2, "max_episode_steps": 20}
+        result = vecpg.sweep("Pendulum-v1", trials=14, run_dir=folder, **options)
+        return result, [(trial.params, trial.state.name) for trial in result.study.trials]
+
+    (first, trials), (second, again) = search("a"), search("b")
+    assert trials == again and first.options == second.options
+    assert len({str(params) for params, _ in trials}) == 14
+    complete = [trial for trial in first.study.trials if trial.state.name == "COMPLETE"]
+    assert 4 <= len(complete) < 14
+    best = max(complete, key=lambda trial: trial.value)
+    assert first.options["learning_rate"] == pytest.approx(best.params["learning_rate"], rel=0.01)

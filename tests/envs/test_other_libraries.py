@@ -13,7 +13,7 @@ from helpers import MODES, examples, probe_rollouts, python, trained, trainer, w
 from hypothesis import example, given
 from hypothesis import strategies as st
 from rich_envs import Gated, OldSimulator
-from toy_envs import Counter, probe
+from toy_envs import Counter
 
 import vecpg
 from vecpg.commands.cli import main
@@ -146,17 +146,3 @@ def test_any_wrapper_text_trains_or_gets_an_error_message(start, middle, end):
         else:
             assert "error: " in errors.getvalue()
             assert start + middle + end != "TimeLimit(3)"
-
-
-@pytest.mark.parametrize("held_out", [partial(probe, reward=5), probe(reward=5)])
-def test_evaluation_on_a_separate_env(held_out):
-    run = trained(probe, eval_env=held_out, eval_episodes=2, eval_every=50, total_timesteps=99)
-    assert (run.report.episodic_return, run.report.evaluation, run.evaluation) == (6, 15, 15)
-
-
-def test_a_fixed_evaluation_seed_gives_all_runs_the_same_episodes():
-    first, second = probe(), probe()
-    for seed, env in enumerate([first, second]):
-        trained(probe, eval_env=env, eval_seed=7, seed=seed, eval_episodes=3, total_timesteps=9)
-    assert first.unwrapped.seeds == second.unwrapped.seeds
-    assert len(set(first.unwrapped.seeds)) == 3

@@ -15,7 +15,6 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from helpers import python, train, trained, trainer, weights
 from toy_envs import Counter, Endless
 
-import vecpg
 from vecpg.envs.isolation.global_generators import RngStreams
 from vecpg.runs.folder import read_summary
 from vecpg.system import forking
@@ -164,22 +163,6 @@ def test_a_seed_does_not_see_what_an_earlier_one_drew_from_a_shared_generator():
     env, options = partial(Noisy, lambda env: SHARED.random()), SHORT | {"cores": 1}
     second = train(env, num_seeds=2, **options)[1]
     assert np.array_equal(weights(second), weights(train(env, seed=1, **options)))
-
-
-def test_a_sweep_with_a_number_of_trials_repeats():
-    def search(folder):
-        options = {"seeds_per_trial": 2, "final_seeds": 0, "quiet": True, "cores": 2}
-        options |= {"total_timesteps": 512, "eval_episodes": 2, "max_episode_steps": 20}
-        result = vecpg.sweep("Pendulum-v1", trials=14, run_dir=folder, **options)
-        return result, [(trial.params, trial.state.name) for trial in result.study.trials]
-
-    (first, trials), (second, again) = search("a"), search("b")
-    assert trials == again and first.options == second.options
-    assert len({str(params) for params, _ in trials}) == 14
-    complete = [trial for trial in first.study.trials if trial.state.name == "COMPLETE"]
-    assert 4 <= len(complete) < 14
-    best = max(complete, key=lambda trial: trial.value)
-    assert first.options["learning_rate"] == pytest.approx(best.params["learning_rate"], rel=0.01)
 
 
 def test_training_and_evaluation_seeds_never_meet():

@@ -61,16 +61,13 @@ def record_on_the_cpu(monkeypatch):
     def graphed(function, device):  # off a GPU, it only copies the arguments to fixed addresses
         return GraphedFunction(Replayed(function), device)
 
-    init, adam = engine.TorchEngine.__init__, torch.optim.Adam
+    init = engine.TorchEngine.__init__
     monkeypatch.setattr(Replayed, "replays", 0)
     monkeypatch.setattr(actor, "GraphedFunction", graphed)
     monkeypatch.setattr(engine, "GraphedFunction", graphed)
-    # The option is refused on a CPU, and the learning rates are tensors only on a GPU.
+    # The option is refused on a CPU.
     monkeypatch.setattr(
         engine.TorchEngine, "__init__", lambda *args, **kw: init(*args, **kw | {"graphs": True})
-    )
-    monkeypatch.setattr(
-        torch.optim, "Adam", lambda group, lr, **kw: adam(group, torch.as_tensor(lr), **kw)
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import vecpg
+from vecpg.config.origins import Origin
 from vecpg.config.toml_file import read_options
 from vecpg.system.files import read_archive, replacing
 
@@ -41,10 +42,21 @@ def test_only_format_1_loses_the_huge_scale_of_a_constant_feature(version, scale
 
 
 @pytest.mark.parametrize(
-    ("version", "vectorization", "is_auto"),
-    [(1, "workers", True), (1, "compiled", True), (1, "sync", False), (2, "workers", False)],
+    ("version", "text", "chosen"),
+    [
+        (
+            1,
+            "vectorization = 'workers'\nnum_workers = 2\ncores = 2",
+            ["vectorization", "num_workers"],
+        ),
+        (1, "vectorization = 'workers'\nnum_workers = 8\ncores = 2", []),
+        (1, "vectorization = 'compiled'\nengine = 'compiled'", ["vectorization", "engine"]),
+        (1, "vectorization = 'native'\nautoreset = 'same-step'", ["vectorization"]),
+        (1, "vectorization = 'sync'\nengine = 'torch'", []),
+        (2, "vectorization = 'workers'", []),
+    ],
 )
-def test_a_fast_path_in_a_format_1_config_counts_as_autos_choice(version, vectorization, is_auto):
+def test_a_fast_path_in_a_format_1_config_counts_as_autos_choice(version, text, chosen):
     path = Path("config.toml")
-    path.write_text(f'format_version = {version}\nvectorization = "{vectorization}"\n')
-    assert read_options(path).get("auto_sampling", False) == is_auto
+    path.write_text(f"format_version = {version}\n{text}")
+    assert read_options(path).names_from(Origin.AUTO) == chosen

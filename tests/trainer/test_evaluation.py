@@ -81,3 +81,17 @@ def test_act_and_value_check_their_arguments():
             policy.act(**arguments)
     with pytest.raises(vecpg.InputError, match="does not fit"):
         vecpg.Policy(Discrete(3, start=1), Discrete(2)).act(0)
+
+
+@pytest.mark.parametrize("held_out", [partial(probe, reward=5), probe(reward=5)])
+def test_evaluation_on_a_separate_env(held_out):
+    run = trained(probe, eval_env=held_out, eval_episodes=2, eval_every=50, total_timesteps=99)
+    assert (run.report.episodic_return, run.report.evaluation, run.evaluation) == (6, 15, 15)
+
+
+def test_a_fixed_evaluation_seed_gives_all_runs_the_same_episodes():
+    first, second = probe(), probe()
+    for seed, env in enumerate([first, second]):
+        trained(probe, eval_env=env, eval_seed=7, seed=seed, eval_episodes=3, total_timesteps=9)
+    assert first.unwrapped.seeds == second.unwrapped.seeds
+    assert len(set(first.unwrapped.seeds)) == 3

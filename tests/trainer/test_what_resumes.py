@@ -63,7 +63,7 @@ def test_a_run_goes_on_only_with_an_env_that_means_the_same(other, can_start_fro
 
 def test_a_policy_that_observes_the_time_needs_its_own_limit():
     train(spaced(), truncation="finite-horizon", run_dir=RUN, **SHORT)
-    with pytest.raises(vecpg.InputError, match="is 5 there, and 6 here"):
+    with pytest.raises(vecpg.InputError, match="is 5 in the file, but 6 in this run"):
         trainer(spaced(limit=6), init_from=RUN)
 
 

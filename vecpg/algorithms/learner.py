@@ -31,8 +31,6 @@ from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup
 from vecpg.system.files import Archive, are_counts, are_numbers, require
 from vecpg.system.gpus import checked_device
 
-__all__ = ["Learner", "Losses"]
-
 # The entropy bonus would raise a standard deviation for ever. At twice the width of the bounds,
 # which are -1 and 1, nearly every draw is clipped to one of them, and more explores no further.
 _MAX_STD, _MAX_UNBOUNDED_STD = 4.0, 100.0

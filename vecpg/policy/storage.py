@@ -162,8 +162,8 @@ def _mismatch(stored: _Architecture, policy: Policy, is_same_task: bool) -> str 
         return f"the action {text}"
     if settings["time_limit"] != policy.time_limit:
         return (
-            f"the time limit under finite-horizon is {settings['time_limit'] or 'none'} there, "
-            f"and {policy.time_limit or 'none'} here"
+            f"the time limit under finite-horizon is {settings['time_limit'] or 'none'} in the "
+            f"file, but {policy.time_limit or 'none'} in this run"
         )
     if is_same_task and settings["masked"] != policy.settings["masked"]:
         return f"the policy has masks only in {'the file' if settings['masked'] else 'this run'}"

@@ -70,7 +70,6 @@ class Collector:
         self._longest_episode = longest_episode or buffer.num_steps
         self.episodes = EpisodeStatistics(buffer.num_envs)
         self.rng = np.random.default_rng([seed, 1, rank] if rank > 0 else [seed, 1])
-        self._draw_noise = buffer.draw_noise
         self.use_envs(envs, seed)
 
     def use_envs(self, envs: Envs | SelfSamplingEnvs, seed: int) -> None:
@@ -133,7 +132,7 @@ class Collector:
         buffer.terminated[...] = buffer.truncated[...] = False
         buffer.valid[...] = not self._whole_episodes
         # Drawn here, so that the actions do not depend on how the envs are spread over processes.
-        self._draw_noise(self.rng)
+        buffer.draw_noise(self.rng)
         output = self._sampler.fill()
         outcomes = output.outcomes or buffer
         self.episodes.record(outcomes, output.info_sums)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from vecpg.config.options import Config, flag
-from vecpg.envs.adapters import vector
+from vecpg.envs import vector
 from vecpg.envs.adapters.async_vector_env import FORKS
 from vecpg.envs.adapters.autoreset import adapt
 from vecpg.envs.adapters.other_libraries import base_of
@@ -73,13 +73,13 @@ def _worker_count(config: Config) -> int:
 def _with_path(source: EnvSource, config: Config) -> Config:
     """The config with a `vectorization` other than "auto"."""
     if config.vectorization == "auto" and config.num_workers is not None:
-        return replace(config, vectorization="workers", auto_sampling=False)
+        return replace(config, vectorization="workers")
     auto_chose_twin = config.auto_sampling and config.vectorization in ("compiled", "native")
     if auto_chose_twin and twins.is_patched(source):  # the twin no longer matches the env
         config = replace(config, vectorization="auto", autoreset=None)
     if config.vectorization != "auto":
         return config
-    return replace(config, vectorization=_fastest_path(source, config), auto_sampling=True)
+    return replace(config, vectorization=_fastest_path(source, config))
 
 
 def kind_of(envs: object) -> str:

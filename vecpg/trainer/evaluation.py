@@ -12,13 +12,13 @@ from vecpg.config.options import check_option, check_options
 from vecpg.envs.adapters.autoreset import adapt
 from vecpg.envs.adapters.other_libraries import GymApiAdapter, is_batched
 from vecpg.envs.adapters.true_score import use_true_score
-from vecpg.envs.adapters.vector import build_native
 from vecpg.envs.checks import BadEnvOutput
 from vecpg.envs.group import EnvGroup
 from vecpg.envs.infos import InfoSums
 from vecpg.envs.interface import SEED_OFFSET_BETWEEN, EnvDescription, Envs, env_seed
 from vecpg.envs.isolation.global_generators import RngStreams
 from vecpg.envs.source import EnvSource, require_reachable
+from vecpg.envs.vector import build_native
 from vecpg.errors import InputError, no_action_allowed, not_finite
 from vecpg.policy.networks import torch_threads
 from vecpg.policy.policy import Policy

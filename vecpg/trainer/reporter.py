@@ -2,7 +2,8 @@
 
 import warnings
 
-from vecpg.algorithms.learner import Learner, Losses
+from vecpg.algorithms.learner import Learner
+from vecpg.algorithms.losses import Losses
 from vecpg.rollout.episodes import EpisodeStatistics
 from vecpg.trainer.evaluation import Evaluation
 from vecpg.trainer.report import Report, Summary, timeout_metrics

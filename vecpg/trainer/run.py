@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vecpg.algorithms.learner import Losses
+from vecpg.algorithms.losses import Losses
 from vecpg.errors import EnvError, InputError, StorageError, VecpgError
 from vecpg.policy.storage import to_archive
 from vecpg.trainer.checkpoints import Checkpoints

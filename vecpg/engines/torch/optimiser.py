@@ -29,15 +29,14 @@ class Optimiser:
             for group, flat in zip(groups, self._slices, strict=True)
             for parameter, view in zip(group, flat.split([p.numel() for p in group]), strict=True)
         }
-        is_recorded = graphs and device.type == "cuda"
         self._adams = {
             index: torch.optim.Adam(
                 group,
                 # A graph would keep the first value of a rate that is a Python number.
-                lr=torch.zeros((), device=device) if is_recorded else 0.0,
+                lr=torch.zeros((), device=device) if graphs else 0.0,
                 betas=ADAM_BETAS,
                 eps=ADAM_EPSILON,
-                capturable=is_recorded,
+                capturable=graphs and device.type == "cuda",
                 fused=device.type != "meta",
             )
             for index, group in enumerate(groups)

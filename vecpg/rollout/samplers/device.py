@@ -11,7 +11,7 @@ from vecpg.engines.torch.placement import upload
 from vecpg.envs.adapters import other_libraries
 from vecpg.envs.adapters.autoreset import VectorAdapter
 from vecpg.envs.checks import BadEnvOutput
-from vecpg.envs.infos import FINAL_KEYS, InfoSums, info_entry
+from vecpg.envs.infos import FINAL_KEYS, Infos, InfoSums, info_entry
 from vecpg.envs.spaces import map_leaves
 from vecpg.envs.tensors import TensorCodec, to_host
 from vecpg.errors import InputError, missing_final_observation, not_finite, time_limit_exceeded
@@ -99,7 +99,7 @@ class DeviceSampler:
         if self._codec.has_high_precision:
             upload(torch.from_numpy(self._buffer.origin), self._tensor_codec.origin)
 
-    def _step(self, step: int) -> object:
+    def _step(self, step: int) -> Infos:
         """Play one step. Return its infos, which can be used once they have been read back."""
         buffer, codec = self._buffer, self._codec
         samples, log_probs, state = self._draw(buffer.observations[step], buffer.actions[step])
@@ -139,7 +139,7 @@ class DeviceSampler:
     def _column(self, values: object) -> Tensor:
         return torch.as_tensor(values, device=self._buffer.device).reshape(self._buffer.num_envs)
 
-    def _flags(self, terminated: object, truncated: object, infos: object) -> tuple[Tensor, Tensor]:
+    def _flags(self, terminated: object, truncated: object, infos: Infos) -> tuple[Tensor, Tensor]:
         """Terminated and truncated, also from an env that gives one flag and marks its timeouts."""
         done = self._column(terminated).bool()
         flags = done, done & False if truncated is None else self._column(truncated).bool()
@@ -148,7 +148,7 @@ class DeviceSampler:
         return flags
 
     def _observe(
-        self, observations: object, infos: object, rows: Tensor, checked: Tensor | None
+        self, observations: object, infos: Infos, rows: Tensor, checked: Tensor | None
     ) -> None:
         """Write the observations, the time left and the masks."""
         self._write(observations, rows, checked)

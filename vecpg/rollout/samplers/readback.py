@@ -1,6 +1,7 @@
 """Bringing many tensors from a device to the host while waiting for it only once."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ class Readback:
         """The flat index of the first true flag, or -1, as an array without axes."""
         return self.array(flags.byte().argmax().where(flags.any(), -1))
 
-    def infos(self, infos: object, num_envs: int) -> object:
+    def infos(self, infos: object, num_envs: int) -> Any:
         """A copy of a step's infos, without arrays of more than a number per env."""
         if isinstance(infos, Mapping):
             keys = (key for key in infos if key not in FINAL_KEYS)

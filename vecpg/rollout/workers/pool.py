@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vecpg.envs.group import common_description, one_each
+from vecpg.envs.group import one_each
 from vecpg.envs.infos import InfoSums
-from vecpg.envs.interface import EnvFlags, EpisodeEnds, ResetResult, StepResult
+from vecpg.envs.interface import EnvFlags, EpisodeEnds, ResetResult, StepResult, common_description
 from vecpg.envs.isolation.isolated_env import IsolatedEnv
 from vecpg.envs.source import EnvSource
 from vecpg.envs.spaces import unbatch

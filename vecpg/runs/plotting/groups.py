@@ -20,7 +20,6 @@ Settings = dict[str, object]
 _INCIDENTAL = (
     "cores",
     "num_workers",
-    "auto_sampling",
     "report_steps",
     "preset",
     "eval_episodes",
@@ -133,8 +132,7 @@ def _labels(runs: list[Run], differing: list[str]) -> list[str]:
     """A label for each run. It names as few of the differing settings as tell all runs apart."""
     explicit = {"env", "code", *(name for run in runs for name in _explicit_options(run.options))}
     short = [name for name in differing if name in explicit and name not in _INCIDENTAL]
-    full = [name for name in differing if name != "auto_sampling"]
-    for names in (short, full, [*full, "folder"]):
+    for names in (short, differing, [*differing, "folder"]):
         labels = [_label(run.settings, names) for run in runs]
         if len(set(labels)) == len(labels):
             break
