@@ -12,13 +12,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numba
 import platformdirs
 from numba.core import serialize
+from numba.core.base import BaseContext
 from numba.core.caching import NullCache
+from numba.core.codegen import Codegen
 from numba.core.compiler import CompileResult
+from numba.core.typing import Signature
 
 from vecpg.system.files import replacing
 
@@ -28,10 +30,10 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 class KernelCache(NullCache):
     """Takes the place of a Numba dispatcher's cache. A file is a checksum, then the kernel."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self._name = f"{function.__module__}.{function.__qualname__}"
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
+    def load_overload(self, signature: Signature, context: BaseContext) -> CompileResult | None:
         context.refresh()
         with suppress(OSError):
             content = self._file(signature, context.codegen()).read_bytes()
@@ -41,8 +43,9 @@ class KernelCache(NullCache):
         _say_once("Compiling kernels, once per installation ...")
         return None
 
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        file, kernel = self._file(signature, compiled.codegen), serialize.dumps(compiled._reduce())
+    def save_overload(self, signature: Signature, compiled: CompileResult) -> None:
+        file = self._file(signature, compiled.codegen)
+        kernel = serialize.dumps(compiled._reduce())
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             with replacing(file) as stream:
@@ -53,14 +56,14 @@ class KernelCache(NullCache):
                 "kernels, set NUMBA_CACHE_DIR to a folder with room."
             )
 
-    def _file(self, signature: Any, codegen: Any) -> Path:
+    def _file(self, signature: Signature, codegen: Codegen) -> Path:
         key = repr((str(signature), codegen.magic_tuple(), numba.__version__, sys.version))
         return cache_folder() / f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.nbc"
 
 
 @cache
 def cache_folder() -> Path:
-    """Named after all of vecpg's source files."""
+    """The folder for this version's kernels, named after a hash of all of vecpg's sources."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
@@ -69,5 +72,5 @@ def cache_folder() -> Path:
 
 
 @cache
-def _say_once(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+def _say_once(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

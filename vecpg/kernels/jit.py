@@ -1,16 +1,18 @@
 """Numba compilation: once per installation, whatever the shapes.
 
 A `kernel` takes its signature from its annotations, so it is compiled (or read from the cache)
-when its module is imported and never again. A `helper` is compiled into the kernels that call it.
-Neither allocates, which lets Numba leave out all reference counting.
+when its module is imported and never again. A `helper`, `inlined` function or `macro` is compiled
+into the kernels that call it. None allocates, which lets Numba leave out all reference counting.
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar, cast, get_type_hints
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 import numba
 import numpy as np
 from numba import types
+from numba.core.dispatcher import Dispatcher
+from numba.core.typing import Signature
 from numba.extending import overload
 from numpy.typing import NDArray
 
@@ -28,10 +30,10 @@ Ints2D = Annotated[NDArray[np.int64], types.int64[:, ::1]]
 Flags = Annotated[NDArray[np.bool_], types.boolean[::1]]
 Flags2D = Annotated[NDArray[np.bool_], types.boolean[:, ::1]]
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.none}
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: Function) -> Function:
@@ -44,36 +46,45 @@ def kernel(function: Function) -> Function:
 
 def helper(function: Function) -> Function:
     """Mark a function that only compiled code calls."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 def inlined(function: Function) -> Function:
-    """Mark a helper whose values must stay in registers."""
-    compiler = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
-    return cast(Function, compiler(function))
+    """Mark a helper that LLVM must inline, so that its vectors stay in registers."""
+    return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
 
 
-def compile_cached(function: Function, signature: Any, **options: Any) -> Function:
+def macro(function: Function) -> Function:
+    """Mark a helper that Numba pastes into its callers instead of compiling it.
+
+    Numba compiles each function together with all that it calls, so this saves much time for a
+    short function that calls a large one, such as `matmul`.
+    """
+    return numba.njit(inline="always", **_OPTIONS)(function)
+
+
+def compile_cached(function: Function, signature: Signature, **options: bool) -> Function:
     """Compile one of vecpg's own functions now, through vecpg's cache."""
     dispatcher = numba.njit(nogil=True, **_OPTIONS | options)(function)
     dispatcher._cache = KernelCache(function)
     dispatcher.compile(signature)
     dispatcher.disable_compile()
-    return cast(Function, dispatcher)
+    return dispatcher
 
 
 def unchecked(compiled: Function) -> Function:
-    """Skip Numba's costly look at the arguments, where vecpg made all of them itself."""
-    (overload,) = compiled.overloads.values()  # type: ignore[attr-defined]
-    return cast(Function, overload.entry_point)
+    """The kernel without Numba's slow check of argument types. Only for vecpg's own arrays."""
+    dispatcher: Dispatcher = compiled
+    (result,) = dispatcher.overloads.values()
+    return result.entry_point
 
 
-def unshared_zeros(size: int, dtype: type) -> Any:
+def unshared_zeros(size: int, dtype: type) -> np.ndarray:
     """Zeros that one thread writes often, on cache lines that they share with nothing else."""
     return np.zeros(size + 64, dtype)[32:-32]
 
 
-def numba_type(hint: Any) -> Any:
+def numba_type(hint: Any) -> types.Type:
     """The Numba type for an annotation: a scalar, an alias from above or a named tuple of them."""
     if hasattr(hint, "__metadata__"):
         return hint.__metadata__[0]
@@ -84,15 +95,18 @@ def numba_type(hint: Any) -> Any:
 
 
 @overload(formulas.where, jit_options={"forceinline": True}, strict=False)
-def _where(condition: Any, then: Any, otherwise: Any) -> Any:
+def _where(
+    condition: types.Type, then: types.Type, otherwise: types.Type
+) -> Callable[..., object] | None:
+    """`formulas.where` for scalars in compiled code. `simd` defines it for vectors."""
     if isinstance(condition, types.Boolean):
         return lambda condition, then, otherwise: then if condition else otherwise
     return None
 
 
 @overload(formulas.clip, jit_options={"forceinline": True}, strict=False)
-def _clip(x: Any, low: Any, high: Any) -> Any:
-    def clip(x: Any, low: Any, high: Any) -> Any:
+def _clip(x: types.Type, low: types.Type, high: types.Type) -> Callable[..., object]:
+    def clip(x: Any, low: float, high: float) -> object:
         x = formulas.where(x < low, low, x)  # NaN stays NaN
         return formulas.where(x > high, high, x)
 
