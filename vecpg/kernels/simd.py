@@ -9,18 +9,26 @@ import inspect
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import binding, ir
+from llvmlite.ir import IRBuilder, Value
 from numba import config, types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.types import Type
+from numba.core.typing import Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from vecpg import formulas
 
 Vector: TypeAlias = Any
 Pointer: TypeAlias = Any  # to float32; `pointer[i]` reads and writes one number
+Values: TypeAlias = Sequence[Value]
+# An intrinsic takes a typing context and its arguments' types. It returns its signature, and a
+# function that builds its LLVM code.
+Intrinsic: TypeAlias = tuple[Signature, Callable[..., Value]]
 
 LANES = 16  # one cache line; every row of weights or activations is padded to a multiple of it
 
@@ -29,7 +37,7 @@ _FEATURES = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
 STRIP = 64 if "+avx512f" in _FEATURES else 16
 
 
-class _VectorType(types.Type):
+class _VectorType(Type):
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
         self.llvm = ir.VectorType(ir.FloatType(), lanes)
@@ -38,34 +46,34 @@ class _VectorType(types.Type):
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: _VectorType) -> None:
+    def __init__(self, manager: object, vector: _VectorType) -> None:
         super().__init__(manager, vector, vector.llvm)
 
 
 @intrinsic(prefer_literal=True)
-def zeros(_: Any, lanes: Any) -> Any:
+def zeros(_: object, lanes: Type) -> Intrinsic:
     """A vector of zeros; `lanes` must be a constant."""
     vector = _VectorType(lanes.literal_value)
     return vector(lanes), lambda *_: ir.Constant(vector.llvm, None)
 
 
 @intrinsic
-def lane_numbers(_: Any) -> Any:
-    """The vector 0, 1, ... of LANES numbers."""
+def lane_indices(_: object) -> Intrinsic:
+    """The vector 0, 1, ..., LANES - 1."""
     vector = _VectorType(LANES)
     return vector(), lambda *_: ir.Constant(vector.llvm, [float(lane) for lane in range(LANES)])
 
 
 @intrinsic
-def lanes_of(_: Any, vector: Any) -> Any:
+def lane_count(_: object, vector: Type) -> Intrinsic:
     return types.int64(vector), lambda *_: ir.Constant(ir.IntType(64), vector.lanes)
 
 
 @intrinsic
-def at(_: Any, memory: Any, index: Any) -> Any:
+def at(_: object, memory: Type, index: Type) -> Intrinsic:
     """A pointer to element `index` of a contiguous array, or `index` past another pointer."""
 
-    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+    def build(context: BaseContext, builder: IRBuilder, _: Signature, args: Values) -> Value:
         start = args[0]
         if isinstance(memory, types.Array):
             start = context.make_array(memory)(context, builder, start).data
@@ -75,34 +83,34 @@ def at(_: Any, memory: Any, index: Any) -> Any:
 
 
 @intrinsic
-def view(_: Any, pointer: Any, size: Any) -> Any:
-    """The array at a pointer. It owns nothing, so no one counts references to it."""
-    kind = types.Array(pointer.dtype, 1, "C")
+def view(_: object, pointer: Type, size: Type) -> Intrinsic:
+    """An array of `size` elements at a pointer. It owns no memory and has no reference count."""
+    array_type = types.Array(pointer.dtype, 1, "C")
 
-    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        array = context.make_array(kind)(context, builder)
+    def build(context: BaseContext, builder: IRBuilder, _: Signature, args: Values) -> Value:
+        array = context.make_array(array_type)(context, builder)
         item = context.get_constant(types.intp, pointer.dtype.bitwidth // 8)
         context.populate_array(
             array, data=args[0], shape=[args[1]], strides=[item], itemsize=item, meminfo=None
         )
         return array._getvalue()
 
-    return kind(pointer, types.int64), build
+    return array_type(pointer, types.int64), build
 
 
 @intrinsic
-def load(_: Any, like: Any, pointer: Any, index: Any) -> Any:
-    """The vector at `pointer[index]`, as long as `like`."""
+def load(_: object, like: Type, pointer: Type, index: Type) -> Intrinsic:
+    """The vector at `pointer[index]`, with as many lanes as `like`."""
 
-    def build(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+    def build(context: BaseContext, builder: IRBuilder, _: Signature, args: Values) -> Value:
         return builder.load(_address(builder, like, args[1], args[2]), align=4)
 
     return like(like, pointer, types.int64), build
 
 
 @intrinsic
-def store(_: Any, vector: Any, pointer: Any, index: Any) -> Any:
-    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+def store(_: object, vector: Type, pointer: Type, index: Type) -> Intrinsic:
+    def build(context: BaseContext, builder: IRBuilder, _: Signature, args: Values) -> Value:
         builder.store(args[0], _address(builder, vector, args[1], args[2]), align=4)
         return context.get_dummy_value()
 
@@ -110,10 +118,8 @@ def store(_: Any, vector: Any, pointer: Any, index: Any) -> Any:
 
 
 @intrinsic
-def total(_: Any, vector: Any) -> Any:
-    """The sum of the lanes."""
-
-    def build(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+def lane_sum(_: object, vector: Type) -> Intrinsic:
+    def build(context: BaseContext, builder: IRBuilder, _: Signature, args: Values) -> Value:
         start = ir.Constant(ir.FloatType(), -0.0)
         return _call(builder, "vector.reduce.fadd", start.type, [start, args[0]], ("reassoc",))
 
@@ -121,16 +127,18 @@ def total(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def transpose_square(_: Any, source: Any, source_stride: Any, target: Any, stride: Any) -> Any:
+def transpose_square(
+    _: object, source: Type, source_stride: Type, target: Type, stride: Type
+) -> Intrinsic:
     """Copy a LANES x LANES block, transposed."""
 
-    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        line, half = _VectorType(LANES), LANES // 2
+    def build(context: BaseContext, builder: IRBuilder, _: Signature, args: Values) -> Value:
+        vector, half = _VectorType(LANES), LANES // 2
 
-        def address(pointer: Any, step: Any, row: int) -> Any:
-            return _address(builder, line, pointer, builder.mul(step, step.type(row)))
+        def address(pointer: Value, step: Value, row: int) -> Value:
+            return _address(builder, vector, pointer, builder.mul(step, step.type(row)))
 
-        def interleave(first: Any, second: Any, start: int) -> Any:
+        def interleave(first: Value, second: Value, start: int) -> Value:
             lanes = [start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]
             return builder.shuffle_vector(first, second, _shuffle_mask(lanes))
 
@@ -144,15 +152,18 @@ def transpose_square(_: Any, source: Any, source_stride: Any, target: Any, strid
     return types.none(source, types.int64, target, types.int64), build
 
 
-def _shuffle_mask(lanes: list[int]) -> Any:
+def _shuffle_mask(lanes: list[int]) -> Value:
     return ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), lanes)
 
 
-def _address(builder: Any, vector: _VectorType, pointer: Any, index: Any) -> Any:
+def _address(builder: IRBuilder, vector: _VectorType, pointer: Value, index: Value) -> Value:
     return builder.bitcast(builder.gep(pointer, [index], inbounds=True), vector.llvm.as_pointer())
 
 
-def _call(builder: Any, name: str, result: Any, args: Any, flags: tuple[str, ...] = ()) -> Any:
+def _call(
+    builder: IRBuilder, name: str, result: ir.Type, args: Values, flags: tuple[str, ...] = ()
+) -> Value:
+    """Call one of LLVM's own functions on vectors."""
     function = cgutils.get_or_insert_function(
         builder.module,
         ir.FunctionType(result, [arg.type for arg in args]),
@@ -161,17 +172,19 @@ def _call(builder: Any, name: str, result: Any, args: Any, flags: tuple[str, ...
     return builder.call(function, args, fastmath=flags)
 
 
-def _define(function: Callable[..., Any], emit: Callable[..., Any]) -> None:
+def _define(function: Callable[..., object], emit: Callable[..., Value]) -> None:
     """Make `function` work on vectors. A number among its operands fills every lane."""
     _, *operands = inspect.signature(emit).parameters.values()
 
-    def result_type(*kinds: Any) -> Any:
+    def result_type(*kinds: Type) -> Type | None:
         return next((kind for kind in kinds if isinstance(kind, _VectorType)), None)
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def build(
+        context: BaseContext, builder: IRBuilder, signature: Signature, args: Values
+    ) -> Value:
         vector = signature.return_type
 
-        def widen(value: Any, kind: Any) -> Any:
+        def broadcast(value: Value, kind: Type) -> Value:
             if kind == vector:
                 return value
             number = context.cast(builder, value, kind, types.float32)
@@ -179,7 +192,7 @@ def _define(function: Callable[..., Any], emit: Callable[..., Any]) -> None:
             first = builder.insert_element(empty, number, ir.IntType(32)(0))
             return builder.shuffle_vector(first, empty, _shuffle_mask([0] * vector.lanes))
 
-        return emit(builder, *map(widen, args, signature.args))
+        return emit(builder, *map(broadcast, args, signature.args))
 
     result_type.__signature__ = inspect.Signature(operands)  # type: ignore[attr-defined]
     type_callable(function)(lambda _: result_type)
@@ -196,31 +209,31 @@ def power_of_two(whole: Vector) -> Vector:
     """2 to the power of each lane, which is a whole number. Only in compiled code."""
 
 
-def _exponent(builder: Any, x: Any) -> Any:
+def _exponent(builder: IRBuilder, x: Value) -> Value:
     integers = ir.VectorType(ir.IntType(32), x.type.count)
     biased = builder.lshr(builder.bitcast(x, integers), _filled(integers, 23))
     return builder.sitofp(builder.sub(biased, _filled(integers, 127)), x.type)
 
 
-def _power_of_two(builder: Any, whole: Any) -> Any:
+def _power_of_two(builder: IRBuilder, whole: Value) -> Value:
     # Adding 2**23 moves a whole number into the low bits. Unlike a cast, it is defined for NaN.
     integers = ir.VectorType(ir.IntType(32), whole.type.count)
     biased = builder.bitcast(builder.fadd(whole, _filled(whole.type, 2.0**23 + 127)), integers)
     return builder.bitcast(builder.shl(biased, _filled(integers, 23)), whole.type)
 
 
-def _filled(kind: Any, number: float) -> Any:
+def _filled(kind: ir.VectorType, number: float) -> Value:
     return ir.Constant(kind, [number] * kind.count)
 
 
-def _less(builder: Any, left: Any, right: Any) -> Any:
-    holds = builder.fcmp_ordered("<", left, right)
-    return builder.select(holds, _filled(left.type, 1.0), _filled(left.type, 0.0))
+def _less(builder: IRBuilder, left: Value, right: Value) -> Value:
+    is_true = builder.fcmp_ordered("<", left, right)
+    return builder.select(is_true, _filled(left.type, 1.0), _filled(left.type, 0.0))
 
 
-def _where(builder: Any, condition: Any, then: Any, otherwise: Any) -> Any:
-    holds = builder.fcmp_ordered("!=", condition, _filled(condition.type, 0.0))
-    return builder.select(holds, then, otherwise)
+def _where(builder: IRBuilder, condition: Value, then: Value, otherwise: Value) -> Value:
+    is_true = builder.fcmp_ordered("!=", condition, _filled(condition.type, 0.0))
+    return builder.select(is_true, then, otherwise)
 
 
 _FUSE = ["contract"]  # lets a product and a sum become one instruction

@@ -11,19 +11,23 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from typing import Any
 
 import numpy as np
+from llvmlite.ir import IRBuilder, Value
 from numba import types
+from numba.core.base import BaseContext
 from numba.extending import intrinsic
 
 from vecpg.kernels.jit import Ints, kernel, unchecked
+from vecpg.kernels.simd import Intrinsic, Values
 
-Job = Callable[[], Any]
+Job = Callable[[], object]
+_Inbox = SimpleQueue[tuple[Job, int] | None]  # a job and its ticket, or None to end the thread
+_Outbox = SimpleQueue[Exception | None]
 
 _POSTED, _DONE = 0, 16  # counters, on cache lines of their own
-_PATIENCE = 40_000  # square roots in a row: about 250 microseconds
-_HEAD_START = 400  # lets the poster reach its own kernel and give up the GIL
+_MAX_SPINS = 40_000  # about 250 microseconds
+_HEAD_START_SPINS = 400  # time for the posting thread to enter its own kernel and release the GIL
 
 
 def run_together(jobs: Sequence[Job]) -> None:
@@ -47,28 +51,28 @@ def run_together(jobs: Sequence[Job]) -> None:
 def rest() -> None:
     """Send the helpers to sleep now, as other processes need the cores."""
     for helper in _idle:
-        helper.counters[_POSTED] |= 1
+        helper.counters[_POSTED] |= 1  # ends the spinning without posting a job
 
 
-def _take_helper() -> "_Helper":
+def _take_helper() -> "_HelperThread":
     try:
         return _idle.pop()
     except IndexError:
-        return _Helper()
+        return _HelperThread()
 
 
-class _Helper:
+class _HelperThread:
     def __init__(self) -> None:
         self.counters = np.zeros(32, np.int64)
-        self._inbox: SimpleQueue[Any] = SimpleQueue()
-        self._outbox: SimpleQueue[Exception | None] = SimpleQueue()
+        self._inbox: _Inbox = SimpleQueue()
+        self._outbox: _Outbox = SimpleQueue()
         self._ticket = 0
         arguments = self._inbox, self._outbox, self.counters
         threading.Thread(target=_serve, args=arguments, daemon=True).start()
         weakref.finalize(self, self._inbox.put, None)
 
     def post(self, job: Job) -> None:
-        self._ticket += 2  # `rest` takes the odd numbers
+        self._ticket += 2  # tickets are even, since `rest` uses the odd numbers
         self._inbox.put((job, self._ticket))
         self.counters[_POSTED] = self._ticket
 
@@ -77,7 +81,7 @@ class _Helper:
         return self._outbox.get()
 
 
-def _serve(inbox: SimpleQueue[Any], outbox: SimpleQueue[Exception | None], counters: Ints) -> None:
+def _serve(inbox: _Inbox, outbox: _Outbox, counters: Ints) -> None:
     for job, ticket in iter(inbox.get, None):
         try:
             job()
@@ -86,17 +90,17 @@ def _serve(inbox: SimpleQueue[Any], outbox: SimpleQueue[Exception | None], count
         else:
             outbox.put(None)
         del job  # and with it the arrays that it holds
-        _finish_and_await_job(counters, ticket)
+        _report_and_await_job(counters, ticket)
 
 
-_idle: list[_Helper] = []
+_idle: list[_HelperThread] = []
 if hasattr(os, "register_at_fork"):  # threads do not survive a fork
     os.register_at_fork(after_in_child=_idle.clear)
 
 
 @intrinsic
-def _read(_: Any, counters: Any, index: Any) -> Any:
-    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+def _atomic_load(_: object, counters: types.Type, index: types.Type) -> Intrinsic:
+    def build(context: BaseContext, builder: IRBuilder, _: object, args: Values) -> Value:
         start = context.make_array(counters)(context, builder, args[0]).data
         return builder.load_atomic(builder.gep(start, [args[1]]), "acquire", 8)
 
@@ -104,25 +108,30 @@ def _read(_: Any, counters: Any, index: Any) -> Any:
 
 
 @kernel
-def _await(counters: Ints, index: int, at_least: int, patience: int) -> float:
-    # Each root waits for the last, which paces the loop alike on every CPU.
-    pace = 2.0
-    for _ in range(patience):
-        if _read(counters, index) >= at_least:
+def _spin_until(counters: Ints, index: int, at_least: int, max_spins: int) -> float:
+    """Spin until a counter reaches `at_least`, or for `max_spins` turns.
+
+    A chain of square roots makes a turn take about as long on every CPU. Callers return the
+    result, only so that LLVM cannot remove that chain.
+    """
+    root = 2.0
+    for _ in range(max_spins):
+        if _atomic_load(counters, index) >= at_least:
             break
-        pace = math.sqrt(pace + 2.5)
-    return pace
+        root = math.sqrt(root + 2.5)
+    return root
 
 
 @unchecked
 @kernel
 def _await_outcome(counters: Ints, ticket: int) -> float:
-    return _await(counters, _DONE, ticket, _PATIENCE)
+    return _spin_until(counters, _DONE, ticket, _MAX_SPINS)
 
 
 @unchecked
 @kernel
-def _finish_and_await_job(counters: Ints, ticket: int) -> float:
+def _report_and_await_job(counters: Ints, ticket: int) -> float:
     counters[_DONE] = ticket
-    pace = _await(counters, _POSTED, ticket + 1, _PATIENCE)
-    return pace + _await(counters, _DONE, ticket + 1, _HEAD_START)  # never true: only a pause
+    root = _spin_until(counters, _POSTED, ticket + 1, _MAX_SPINS)
+    # Only this thread raises _DONE, so this is a fixed pause.
+    return root + _spin_until(counters, _DONE, ticket + 1, _HEAD_START_SPINS)

@@ -1,51 +1,54 @@
-"""Action distributions over LANES rows at a time. Acting and training share these to the bit."""
+"""Action distributions over LANES samples at a time. Acting and training share these to the bit.
+
+Their pointers are into tables [outputs, BLOCK], at the column of the first of those samples.
+"""
 
 import math
 
 from vecpg import formulas
-from vecpg.engines.compiled.network import BLOCK
+from vecpg.engines.compiled.layers import BLOCK
 from vecpg.formulas import where
 from vecpg.kernels.jit import inlined
 from vecpg.kernels.simd import LANES, Pointer, Vector, load, store, zeros
 from vecpg.kernels.vector_math import exp, log
 
-_IMPOSSIBLE = -60.0  # where `exp` saturates
+_MIN_EXPONENT = -60.0  # where `exp` saturates
 
-gaussian_log_prob = inlined(formulas.gaussian_log_prob)
-
-
-@inlined
-def get(table: Pointer, line: int) -> Vector:
-    """From a table with a line for each output, and a column for each row of the block."""
-    return load(zeros(LANES), table, line * BLOCK)
+_gaussian_log_prob = inlined(formulas.gaussian_log_prob)
 
 
 @inlined
-def put(values: Vector, table: Pointer, line: int) -> None:
-    store(values, table, line * BLOCK)
+def get(table: Pointer, index: int) -> Vector:
+    return load(zeros(LANES), table, index * BLOCK)
 
 
 @inlined
-def softmax(logits: Pointer, count: int, probabilities: Pointer) -> None:
+def put(values: Vector, table: Pointer, index: int) -> None:
+    store(values, table, index * BLOCK)
+
+
+@inlined
+def softmax(logits: Pointer, count: int, probs: Pointer) -> None:
     """Turn the logits into log-probabilities in place, and write the probabilities.
 
     A masked action's probability is exactly 0. If all are masked, the log-probabilities are NaN.
     """
-    top, mass = get(logits, 0), zeros(LANES)
+    max_logit, total = get(logits, 0), zeros(LANES)
     for i in range(1, count):
-        top = where(get(logits, i) > top, get(logits, i), top)
+        max_logit = where(get(logits, i) > max_logit, get(logits, i), max_logit)
     for i in range(count):
-        gap = get(logits, i) - top
-        put(where(gap < _IMPOSSIBLE, 0.0, exp(gap)), probabilities, i)
-        mass = mass + get(probabilities, i)
-    offset, unit = where(top > formulas.MASKED, log(mass), math.nan), 1.0 / mass
+        shifted = get(logits, i) - max_logit
+        put(where(shifted < _MIN_EXPONENT, 0.0, exp(shifted)), probs, i)
+        total = total + get(probs, i)
+    log_total = where(max_logit > formulas.MASKED, log(total), math.nan)
+    inverse_total = 1.0 / total
     for i in range(count):
-        put(get(logits, i) - top - offset, logits, i)
-        put(get(probabilities, i) * unit, probabilities, i)
+        put(get(logits, i) - max_logit - log_total, logits, i)
+        put(get(probs, i) * inverse_total, probs, i)
 
 
 @inlined
-def chosen_log_prob(log_probs: Pointer, count: int, choice: Vector) -> Vector:
+def categorical_log_prob(log_probs: Pointer, count: int, choice: Vector) -> Vector:
     log_prob = get(log_probs, 0)
     for i in range(1, count):
         log_prob = where(choice > i - 0.5, get(log_probs, i), log_prob)
@@ -53,11 +56,37 @@ def chosen_log_prob(log_probs: Pointer, count: int, choice: Vector) -> Vector:
 
 
 @inlined
-def standardise(means: Pointer, count: int, log_std: Pointer, actions: Pointer) -> Vector:
-    """Turn the means into the actions' deviations in place, and return the log-probability."""
+def sample_categorical(logits: Pointer, count: int, action: Pointer, probs: Pointer) -> Vector:
+    """Replace the uniform noise in `action` with a choice, and return its log-probability.
+
+    The choice is the last possible option whose interval starts at or below the noise, so that
+    rounding never picks an option of probability 0.
+    """
+    softmax(logits, count, probs)
+    noise, choice = get(action, 0), zeros(LANES)
+    for i in range(count):
+        is_possible = get(probs, i) > 0.0
+        choice = where(noise < 0.0, choice, where(is_possible, i, choice))
+        noise = noise - get(probs, i)
+    put(choice, action, 0)
+    return categorical_log_prob(logits, count, choice)
+
+
+@inlined
+def gaussian_log_prob(means: Pointer, count: int, log_std: Pointer, actions: Pointer) -> Vector:
+    """Return the actions' log-probability, and replace each mean with (action - mean) / std."""
     log_prob = zero = zeros(LANES)
     for i in range(count):
-        deviation = (get(actions, i) - get(means, i)) * exp(zero - log_std[i])
-        put(deviation, means, i)
-        log_prob = log_prob + gaussian_log_prob(deviation, log_std[i])
+        z_score = (get(actions, i) - get(means, i)) * exp(zero - log_std[i])
+        put(z_score, means, i)
+        log_prob = log_prob + _gaussian_log_prob(z_score, log_std[i])
     return log_prob
+
+
+@inlined
+def sample_gaussian(means: Pointer, count: int, log_std: Pointer, actions: Pointer) -> Vector:
+    """Replace the normal noise in `actions` with samples, and return their log-probability."""
+    for i in range(count):
+        put(get(means, i) + exp(zeros(LANES) + log_std[i]) * get(actions, i), actions, i)
+    # From the stored action, not the noise, so that training finds a ratio of 1.
+    return gaussian_log_prob(means, count, log_std, actions)
