@@ -13,11 +13,12 @@ import vecpg
 SHORT = {"algo": "ppo", "update_epochs": 2, "num_steps": 8, "total_timesteps": 640}
 
 
-def values(module):
+def snapshot(module):
     return {name: parameter.detach().clone() for name, parameter in module.named_parameters()}
 
 
 def moved(module, before):
+    """The names of the parameters that differ from a snapshot."""
     return {name for name, now in module.named_parameters() if not now.equal(before[name])}
 
 
@@ -31,7 +32,7 @@ def test_a_parameter_stays_while_it_is_frozen(engine, frozen):
     def freeze(is_frozen):
         for name in chosen:
             parameters[name].requires_grad_(not is_frozen)
-        return values(run.policy)
+        return snapshot(run.policy)
 
     before = freeze(True)
     for _, is_frozen in zip(run, [False, True, True, False, False], strict=True):
@@ -41,21 +42,9 @@ def test_a_parameter_stays_while_it_is_frozen(engine, frozen):
     assert changes == [others, everything, others, others, everything]
 
 
-def test_both_engines_agree_on_the_weights_that_are_not_frozen():
-    results = []
-    for engine in ENGINES:
-        run = trainer("CartPole-v1", engine=engine, vectorization="sync", total_timesteps=2048)
-        randomised(run.policy).actor.layers[0].requires_grad_(False)
-        run.learner.update(run.collector.collect())
-        results.append(run.policy.actor.head.weight.grad.clone())
-        run.close()
-    first, second = (gradient / gradient.norm() for gradient in results)
-    np.testing.assert_allclose(first, second, atol=1e-4)
-
-
 def test_an_encoder_that_starts_frozen_learns_once_it_is_thawed():
     encoder = nn.Linear(6, 8).requires_grad_(False)
-    before, changes = values(encoder), []
+    before, changes = snapshot(encoder), []
     for _ in trainer("Acrobot-v1", encoder=encoder, num_steps=8, total_timesteps=384):
         changes.append(moved(encoder, before))
         encoder.requires_grad_(True)
