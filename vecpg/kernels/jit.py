@@ -26,7 +26,6 @@ Doubles = Annotated[NDArray[np.float64], types.float64[::1]]
 Doubles2D = Annotated[NDArray[np.float64], types.float64[:, ::1]]
 Ints = Annotated[NDArray[np.int64], types.int64[::1]]
 RowIndices = Annotated[NDArray[np.int32], types.int32[::1]]  # indices into a flattened rollout
-Ints2D = Annotated[NDArray[np.int64], types.int64[:, ::1]]
 Flags = Annotated[NDArray[np.bool_], types.boolean[::1]]
 Flags2D = Annotated[NDArray[np.bool_], types.boolean[:, ::1]]
 
