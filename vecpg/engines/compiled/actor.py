@@ -66,6 +66,7 @@ def act(network: Network, units: Doubles2D, rollout: RolloutSlice, step: int) ->
     """Replace one step's noise with samples, and return whether all of them are finite."""
     _, num_envs, columns = rollout.observations.shape
     head, action_size = network.layers[-1], units.shape[1]
+    all_outputs, num_outputs = head_outputs(head, network.scratch), head.out_features
     log_std = head_log_std(head, network.weights)
     log_probs = head_temporaries(head, network.scratch)  # [BLOCK]
     actions = at(log_probs, BLOCK)  # [action_size, BLOCK]
@@ -86,8 +87,8 @@ def act(network: Network, units: Doubles2D, rollout: RolloutSlice, step: int) ->
                 apply_mask(network, row, at(observations, row * columns))
 
         for row in range(0, rows, LANES):
-            outputs, action = at(head_outputs(head, network.scratch), row), at(actions, row)
-            log_prob, gaussians = zeros(LANES), head.out_features
+            outputs, action = at(all_outputs, row), at(actions, row)
+            log_prob, gaussians = zeros(LANES), num_outputs
             for options in network.groups:
                 log_prob = log_prob + sample_categorical(outputs, options, action, probs)
                 outputs, action = at(outputs, options * BLOCK), at(action, BLOCK)
