@@ -119,7 +119,7 @@ ADAPTERS = {
     "built": lambda mode: build_sync(source(), NUM_ENVS, mode),
     "user's": users_sync,
     "reusing": lambda mode: adapt(ReusingArrays(mode)),
-    "group": lambda _: EnvGroup.made(source(), range(NUM_ENVS)),
+    "group": lambda _: EnvGroup.from_source(source(), range(NUM_ENVS)),
 }
 CASES = [(kind, mode) for kind in ("built", "user's", "reusing") for mode in MODES]
 

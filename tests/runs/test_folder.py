@@ -34,7 +34,7 @@ def test_going_back_to_a_checkpoint_drops_the_later_lines_and_the_summary():
     size = write_run()
     assert (read_metrics(RUN), read_summary(RUN)["steps"]) == (LINES, 3)
     folder = open_folder(resume=True)
-    folder.cut_log(size)
+    folder.truncate_log(size)
     folder.log(LINES[2])
     folder.unlock()
     assert (read_metrics(RUN), read_summary(RUN)) == ([LINES[0], LINES[2]], {})

@@ -10,13 +10,13 @@ import pytest
 import vecpg
 from vecpg.config.origins import Origin
 from vecpg.config.toml_file import read_options
-from vecpg.system.files import read_archive, replacing
+from vecpg.system.files import atomic_write, read_archive
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_nothing_else():
     path = Path("file")
     path.write_bytes(b"old")
-    with pytest.raises(vecpg.StorageError, match="cannot write file"), replacing(path) as file:
+    with pytest.raises(vecpg.StorageError, match="cannot write file"), atomic_write(path) as file:
         file.write(b"new")
         raise OSError("No space left on device")
     assert path.read_bytes() == b"old"

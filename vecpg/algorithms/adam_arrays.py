@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from vecpg.engines.interface import AdamState
-from vecpg.system.files import require
+from vecpg.system.files import require_valid
 
 
 def adam_to_arrays(policy: nn.Module, moments: Mapping[Tensor, AdamState]) -> dict[str, np.ndarray]:
@@ -27,9 +27,9 @@ def adam_from_arrays(
     for name in {key.split("/", 2)[2] for key in arrays if key.startswith("adam/")}:
         mean, square, steps = (arrays[f"adam/{field}/{name}"] for field in AdamState._fields)
         has_shapes = mean.shape == square.shape == parameters[name].shape and steps.shape == ()
-        require(has_shapes, f"the shape of Adam's state for {name}")
+        require_valid(has_shapes, f"the shape of Adam's state for {name}")
         is_finite = all(np.isfinite(x.astype(np.float32)).all() for x in (mean, square, steps))
         is_in_range = is_finite and (square >= 0).all() and 0 <= steps < 2**62
-        require(is_in_range, f"Adam's state for {name}")
+        require_valid(is_in_range, f"Adam's state for {name}")
         moments[parameters[name]] = AdamState(mean, square, steps)
     return moments

@@ -39,7 +39,7 @@ class AdvantageEstimator:
         final_values = None
         shifts: ShiftSquares[Scalar] = UNMEASURED
         if config.truncation != "finite-horizon":
-            error = buffer.fault_in_finals(timed_out)
+            error = buffer.final_observation_error(timed_out)
             if not error:
                 final_values = in_reward_units(backend.final_values(buffer))
                 shifts = timeout_shifts(

@@ -28,7 +28,7 @@ from vecpg.policy.policy import Policy
 from vecpg.policy.traits import traits_of
 from vecpg.rollout.buffer import RolloutBuffer, flat
 from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup
-from vecpg.system.files import Archive, are_counts, are_numbers, require
+from vecpg.system.files import Archive, are_counts, are_finite_numbers, require_valid
 from vecpg.system.gpus import checked_device
 
 # The entropy bonus would raise a standard deviation for ever. At twice the width of the bounds,
@@ -215,9 +215,9 @@ class Learner:
             )
         self._engine.restore(adam_from_arrays(self.policy, arrays))
         self.gradient_steps = description["gradient_steps"]
-        require(are_counts(self.gradient_steps), "the number of gradient steps")
+        require_valid(are_counts(self.gradient_steps), "the number of gradient steps")
         self.seconds = {phase: description["seconds"][phase] for phase in self.seconds}
-        require(are_numbers(*self.seconds.values(), least=0), "the time taken")
+        require_valid(are_finite_numbers(*self.seconds.values(), minimum=0), "the time taken")
         self.timeouts.restore(description["timeouts"])
         self._planner.restore(description["shuffles"])
 

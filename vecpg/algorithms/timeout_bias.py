@@ -11,7 +11,7 @@ from torch import Tensor
 from vecpg.arrays import ArrayT, NumericT
 from vecpg.kernels.jit import Doubles, Flags2D, Floats, Floats2D, Ints, inlined, kernel
 from vecpg.rollout.buffer import RolloutBuffer
-from vecpg.system.files import are_numbers, require
+from vecpg.system.files import are_finite_numbers, require_valid
 
 ScalarT = TypeVar("ScalarT", bound=float | Tensor, covariant=True)  # a tensor until it is read
 
@@ -61,8 +61,8 @@ class TimeoutBias:
 
     def restore(self, state: list[Any]) -> None:
         is_unmeasured, squares, reported = state
-        require(are_numbers(*squares, *reported, least=0), "the timeout report")
-        require(all(map(operator.ge, squares, reported)), "the timeout report")
+        require_valid(are_finite_numbers(*squares, *reported, minimum=0), "the timeout report")
+        require_valid(all(map(operator.ge, squares, reported)), "the timeout report")
         self._is_unmeasured = bool(is_unmeasured)
         self._squares[:], self._reported[:] = squares, reported
 

@@ -16,7 +16,7 @@ from vecpg.envs.source import EnvSource
 from vecpg.errors import InputError
 from vecpg.policy.storage import load
 from vecpg.runs.folder import stored_policy
-from vecpg.runs.video import Filming
+from vecpg.runs.video import VideoRecorder
 from vecpg.trainer.evaluation import evaluate
 
 _KWARGS = {"env_kwargs", "eval_env_kwargs"}
@@ -99,4 +99,4 @@ def _watched(source: EnvSource, playback: Playback) -> gym.Env[object, object]:
         if "render_mode" not in str(error):
             raise
         raise InputError(f"{source.name} cannot be watched: it takes no render_mode") from error
-    return Filming(env, Path(playback.video)) if playback.video else env
+    return VideoRecorder(env, Path(playback.video)) if playback.video else env

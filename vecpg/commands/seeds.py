@@ -122,7 +122,7 @@ class _SeedMonitor:
             if config.curves:
                 title = f"{self._env_name}, {config.algo}, {len(returns)} seeds"
                 draw_curves(folder.path, title, self._seed_folders)
-        self.console.print(f"Saved to {folder.shown_path}")
+        self.console.print(f"Saved to {folder.display_path}")
 
     def _introduce(self, seed_folder: Path) -> None:
         """Only a seed that has started knows what the defaults and `auto` came to."""

@@ -23,7 +23,7 @@ from vecpg.envs.adapters.other_libraries import is_batched
 from vecpg.envs.source import EnvSource
 from vecpg.errors import InputError, require_extra
 from vecpg.runs.folder import read_summary, require_unused
-from vecpg.system.files import writing
+from vecpg.system.files import reporting_write_errors
 from vecpg.trainer.job import Job, TrainKeywords
 
 if TYPE_CHECKING:
@@ -203,7 +203,7 @@ class _Search:
 
     def _claim(self) -> "Study":
         """The study, unless its trials had other fixed options and so would not be comparable."""
-        with writing(self.folder):
+        with reporting_write_errors(self.folder):
             if not (self.folder / _FIXED_FILE).exists():
                 require_unused(self.folder)
             self.folder.mkdir(parents=True, exist_ok=True)

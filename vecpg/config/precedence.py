@@ -11,7 +11,7 @@ from vecpg.config.origins import Origin, Settings
 from vecpg.config.toml_file import Unstored, read_options, require_stored, unstored_in
 from vecpg.errors import InputError
 from vecpg.system.distributed import ProcessGroup, local_rank
-from vecpg.system.files import damage_in, read_archive
+from vecpg.system.files import read_archive, reporting_damage
 from vecpg.system.gpus import gpu_count
 from vecpg.system.machine import usable_cores
 from vecpg.system.run_files import CONFIG_FILE, POLICY_FILE, holds_run, seed_folders
@@ -127,9 +127,9 @@ def _network_and_task(path: Path) -> tuple[Settings, Settings]:
     file = path / POLICY_FILE if path.is_dir() else path
     if not file.is_file():
         raise InputError(f"--init-from needs a run's folder or a policy file; there is no {file}")
-    with damage_in(file):
+    with reporting_damage(file):
         stored = read_archive(file).description["settings"]
-    with damage_in(file, including_input_errors=True):
+    with reporting_damage(file, wrap_vecpg_errors=True):
         network = check_options({name: stored.get(name) for name in POLICY_OPTIONS})
     has_config = (file.parent / CONFIG_FILE).is_file()
     run = read_options(file.parent, needs_env=True) if has_config else Settings({})

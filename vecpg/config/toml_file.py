@@ -11,7 +11,7 @@ import tomli_w
 from vecpg.config.options import OPTIONS, check_options, flag
 from vecpg.config.origins import Origin, Settings
 from vecpg.errors import InputError
-from vecpg.system.files import FORMAT_VERSION, checked_version, replacing
+from vecpg.system.files import FORMAT_VERSION, atomic_write, checked_version
 from vecpg.system.migrations import migrate_options
 from vecpg.system.run_files import CONFIG_FILE
 
@@ -30,7 +30,7 @@ def write_options(path: Path, options: Mapping[str, object]) -> None:
     table: dict[str, object] = {"format_version": FORMAT_VERSION}
     if isinstance(options, Settings) and (chosen := options.names_from(Origin.AUTO)):
         table[_CHOSEN_BY_AUTO] = chosen
-    with replacing(path, durable=True) as file:
+    with atomic_write(path, durable=True) as file:
         tomli_w.dump(table | storable(options), file)
 
 

@@ -50,7 +50,9 @@ class EnvGroup(PeekableEnvs):
         self._reads_masks = reads_masks and takes_masks(self.description.action_space)
 
     @classmethod
-    def made(cls, source: EnvSource, indices: range, current_env: object = None) -> "EnvGroup":
+    def from_source(
+        cls, source: EnvSource, indices: range, current_env: object = None
+    ) -> "EnvGroup":
         """A group of new envs."""
         envs: list[GymEnv] = []
         source.make_more(envs, indices)
@@ -112,7 +114,7 @@ class EnvGroup(PeekableEnvs):
         return self.call(name)
 
     def set_attr(self, name: str, values: object) -> None:
-        for env, value in zip(self.envs, one_each(values, self.num_envs), strict=True):
+        for env, value in zip(self.envs, one_per_env(values, self.num_envs), strict=True):
             env.set_wrapper_attr(name, value)
 
     def close(self) -> None:
@@ -120,7 +122,7 @@ class EnvGroup(PeekableEnvs):
             close_env(self.envs.pop())
 
 
-def one_each(values: object, num_envs: int) -> Sequence[object]:
+def one_per_env(values: object, num_envs: int) -> Sequence[object]:
     """A value for each env. As in gymnasium's `set_attr`, a list or a tuple already is that."""
     if not isinstance(values, list | tuple):
         return [values] * num_envs

@@ -34,13 +34,13 @@ def info_entry(infos: Infos, *keys: str) -> Any:
     return None
 
 
-def scalar_entries(info: Info, prefix: str = "") -> Iterator[tuple[str, Any, np.ndarray | None]]:
+def metric_entries(info: Info, prefix: str = "") -> Iterator[tuple[str, Any, np.ndarray | None]]:
     """The entries that may be metrics, as (name, value, flags of the envs that set it or None)."""
     for key, value in info.items():
         if key in _NOT_METRICS or str(key).startswith("_"):
             continue
         if isinstance(value, Mapping):
-            yield from scalar_entries(value, f"{prefix}{key}/")
+            yield from metric_entries(value, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value, info.get(f"_{key}")
 
@@ -50,7 +50,7 @@ def metrics_in(info: object) -> dict[str, float]:
     if not (isinstance(info, MAPPINGS) and info):
         return {}
     metrics = {}
-    for name, value, _ in scalar_entries(info):
+    for name, value, _ in metric_entries(info):
         value = value.item() if getattr(value, "shape", None) == () else value
         if isinstance(value, float | Real):
             metrics[name] = float(value)
@@ -77,7 +77,7 @@ class InfoSums(dict[str, tuple[float, float]]):
         elif "final_info" in infos:
             self.add_batch(infos["final_info"], ended)
         else:
-            for name, values, is_set in scalar_entries(infos):
+            for name, values, is_set in metric_entries(infos):
                 counted = ended if is_set is None else ended & is_set
                 kind = getattr(values, "dtype", np.dtype(type(values))).kind
                 if kind in NUMERIC_KINDS and np.shape(values) in ((), ended.shape):

@@ -21,7 +21,9 @@ _MAX_PROCESSES = 256
 
 
 def build_sync(source: EnvSource, num_envs: int, autoreset: str) -> VectorAdapter:
-    singles = EnvGroup.made(source, range(num_envs)).envs  # the group checks that the spaces agree
+    singles = EnvGroup.from_source(
+        source, range(num_envs)
+    ).envs  # the group checks that the spaces agree
     makers = [partial(GuardedEnv, env, i, source.reads_masks) for i, env in enumerate(singles)]
     envs = SyncVectorEnv(makers, copy=False, autoreset_mode=_gymnasium_mode(autoreset))
     return _adapted(envs, autoreset, source)

@@ -22,7 +22,7 @@ from numba.core.codegen import Codegen
 from numba.core.compiler import CompileResult
 from numba.core.typing import Signature
 
-from vecpg.system.files import replacing
+from vecpg.system.files import atomic_write
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -48,7 +48,7 @@ class KernelCache(NullCache):
         kernel = serialize.dumps(compiled._reduce())
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(file) as stream:
+            with atomic_write(file) as stream:
                 stream.write(hashlib.sha256(kernel).digest() + kernel)
         except OSError:
             _say_once(

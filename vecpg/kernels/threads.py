@@ -48,7 +48,7 @@ def run_together(jobs: Sequence[Job]) -> None:
             raise error
 
 
-def rest() -> None:
+def sleep_helpers() -> None:
     """Send the helpers to sleep now, as other processes need the cores."""
     for helper in _idle:
         helper.counters[_POSTED] |= 1  # ends the spinning without posting a job
@@ -72,7 +72,7 @@ class _HelperThread:
         weakref.finalize(self, self._inbox.put, None)
 
     def post(self, job: Job) -> None:
-        self._ticket += 2  # tickets are even, since `rest` uses the odd numbers
+        self._ticket += 2  # tickets are even, since `sleep_helpers` uses the odd numbers
         self._inbox.put((job, self._ticket))
         self.counters[_POSTED] = self._ticket
 

@@ -29,7 +29,7 @@ from vecpg.policy.networks import (
 )
 from vecpg.policy.trunk import Inputs, Trunk
 
-Module = nn.Module | Callable[[], nn.Module] | None  # a user's, or a function that makes it
+UserModule = nn.Module | Callable[[], nn.Module] | None  # a user's, or a function that makes it
 
 ROLES = "encoder", "actor", "critic"
 
@@ -68,9 +68,9 @@ class Model(nn.Module):
         critic_keys: Sequence[str] | None = None,
         time_limit: int | None = None,
         masked: bool = False,
-        encoder: Module = None,
-        actor: Module = None,
-        critic: Module = None,
+        encoder: UserModule = None,
+        actor: UserModule = None,
+        critic: UserModule = None,
         seed: int = 0,
         initialise: bool = True,
     ) -> None:
@@ -195,7 +195,7 @@ class Model(nn.Module):
         """Split and normalise observation rows. `mean_scale_limit` must be on their device."""
         return Inputs.from_rows(self.observation_codec, rows, mean_scale_limit)
 
-    def draw(self, inputs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def sample_actions(self, inputs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Sample raw actions. Returns them, their log-probabilities and the memory's next state."""
         features, state = self.trunk.for_actor(inputs)
         outputs = self.actor.forward(features)
@@ -223,7 +223,7 @@ class Model(nn.Module):
         return ActionEvaluation(log_probs, entropies, values, actor_input)
 
 
-def _instantiate(arguments: Mapping[str, Module]) -> dict[str, nn.Module]:
+def _instantiate(arguments: Mapping[str, UserModule]) -> dict[str, nn.Module]:
     """The user's modules by role, with each function replaced by the module that it makes."""
     modules = {}
     for role, argument in arguments.items():
@@ -253,7 +253,7 @@ def _release_from_owners(modules: dict[str, nn.Module]) -> list[Tensor]:
     return tensors
 
 
-def copy_modules(modules: Mapping[str, Module]) -> dict[str, Module]:
+def copy_modules(modules: Mapping[str, UserModule]) -> dict[str, UserModule]:
     """Copy a user's modules together, so that tied weights stay tied. Functions are not copied."""
     instances = {role: module for role, module in modules.items() if isinstance(module, nn.Module)}
     # Torch cannot copy a tensor that was computed from weights, such as weight_norm leaves behind.

@@ -212,7 +212,9 @@ class Policy(Model):
         self.action_codec.draw_noise(rng, noise)
         with torch.inference_mode():
             inputs = self._to_inputs(rows, masks)
-            actions, log_probs, state = self.draw(inputs, torch.from_numpy(noise).to(self.device))
+            actions, log_probs, state = self.sample_actions(
+                inputs, torch.from_numpy(noise).to(self.device)
+            )
         self._write_state(state, rows)
         return actions.numpy(force=True), log_probs.numpy(force=True)
 

@@ -15,11 +15,18 @@ from vecpg.envs.actions import ActionCodec
 from vecpg.envs.observations import ObservationCodec, observation_parts
 from vecpg.envs.spaces import Leaf, leaves
 from vecpg.errors import InputError
-from vecpg.policy.model import ROLES, Module, copy_modules, min_weights
+from vecpg.policy.model import ROLES, UserModule, copy_modules, min_weights
 from vecpg.policy.policy import Policy
 from vecpg.policy.probe import differing_module, make_probe
 from vecpg.policy.stored_spaces import describe_space, difference, flat_size, read_space
-from vecpg.system.files import Archive, JsonObject, damage_in, read_archive, require, write_archive
+from vecpg.system.files import (
+    Archive,
+    JsonObject,
+    read_archive,
+    reporting_damage,
+    require_valid,
+    write_archive,
+)
 from vecpg.system.run_files import POLICY_FILE
 
 _SPACES = "observation_space", "action_space"
@@ -52,9 +59,9 @@ def save(policy: Policy, path: str | PathLike[str]) -> None:
 def load(
     path: str | PathLike[str],
     *,
-    encoder: Module = None,
-    actor: Module = None,
-    critic: Module = None,
+    encoder: UserModule = None,
+    actor: UserModule = None,
+    critic: UserModule = None,
 ) -> Policy:
     """Read a policy. Files hold no code, and nothing in them is run.
 
@@ -120,12 +127,16 @@ def _read_architecture(archive: Archive, file: Path) -> _Architecture:
     description, arrays = archive.description, dict(archive.arrays)
     stored_size = sum(array.size for array in arrays.values())
     max_space_size = stored_size + _SPACE_SIZE_ALLOWANCE
-    with damage_in(file, including_input_errors=True):
+    with reporting_damage(file, wrap_vecpg_errors=True):
         settings, roles = dict(description["settings"]), description["own_modules"]
-        require(settings.keys() == _SETTINGS and type(settings["masked"]) is bool, "its settings")
-        require([role for role in ROLES if role in roles] == list(roles), "its list of modules")
+        require_valid(
+            settings.keys() == _SETTINGS and type(settings["masked"]) is bool, "its settings"
+        )
+        require_valid(
+            [role for role in ROLES if role in roles] == list(roles), "its list of modules"
+        )
         options = check_options({name: settings[name] for name in _SETTINGS & POLICY_OPTIONS})
-        require(options.keys() >= _REQUIRED_OPTIONS, "its settings")
+        require_valid(options.keys() >= _REQUIRED_OPTIONS, "its settings")
         if settings["time_limit"] is not None:
             check_option("max_episode_steps", settings["time_limit"])
 
@@ -135,15 +146,15 @@ def _read_architecture(archive: Archive, file: Path) -> _Architecture:
         parts = observation_parts(observation_space, *keys, settings["masked"])
         for used in ([part.leaf for part in parts], _supported_leaves(action_space)):
             size = sum(flat_size(leaf.space) for leaf in used)
-            require(size <= max_space_size, "the size of a space")
+            require_valid(size <= max_space_size, "the size of a space")
         actions = ActionCodec(action_space)
         padded_logits = len(actions.groups) * int(actions.groups.max(initial=0))
-        require(padded_logits <= 16 * max_space_size, "the size of a space")
+        require_valid(padded_logits <= 16 * max_space_size, "the size of a space")
 
         mask_size = actions.logits if settings["masked"] else 0
         codec = ObservationCodec(observation_space, None, *keys, mask_size)
         weights = min_weights(codec, actions.outputs, options, roles)
-        require(weights <= stored_size, "the size of its networks")
+        require_valid(weights <= stored_size, "the size of its networks")
     return _Architecture(observation_space, action_space, settings)
 
 
@@ -199,11 +210,11 @@ def _load_weights(policy: Policy, archive: Archive, file: Path) -> None:
                 f"{file} is damaged, or does not fit this network: {name} is {stored_shape} in "
                 f"the file, but {shape} in the network.{remedy}"
             )
-    with damage_in(file):
+    with reporting_damage(file):
         buffers = dict(policy.named_buffers(remove_duplicate=False))
         for name, array in arrays.items():
             is_user_buffer = name.startswith(_USER_MODULE_PREFIXES) and name in buffers
-            require(is_user_buffer or _has_valid_values(name, array), name)
+            require_valid(is_user_buffer or _has_valid_values(name, array), name)
         policy.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
         role = differing_module(policy, archive.arrays)
     if role:

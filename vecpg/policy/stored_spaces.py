@@ -8,7 +8,7 @@ from gymnasium.spaces import Space
 
 from vecpg.envs.observations import image_axes
 from vecpg.envs.spaces import Leaf
-from vecpg.system.files import JsonObject, require
+from vecpg.system.files import JsonObject, require_valid
 
 _FIELDS = {
     spaces.Box: ("low", "high"),
@@ -41,11 +41,11 @@ def read_space(description: JsonObject, arrays: dict[str, np.ndarray]) -> Space[
     branches = [read_space(branch, arrays) for branch in description.get("branches", ())]
     fields = [arrays.pop(name) for name in description.get("arrays", ())]
     dtype_kinds = "biuf" if description["kind"] == "Box" else "iu"
-    require(all(array.dtype.kind in dtype_kinds for array in fields), "a space")
+    require_valid(all(array.dtype.kind in dtype_kinds for array in fields), "a space")
     match description["kind"], fields:
         case "Dict", []:
             space = spaces.Dict(list(zip(description["keys"], branches, strict=True)))
-            require(len(space) == len(branches), "a space's keys")
+            require_valid(len(space) == len(branches), "a space's keys")
             return space
         case "Tuple", []:
             return spaces.Tuple(branches)
@@ -59,7 +59,7 @@ def read_space(description: JsonObject, arrays: dict[str, np.ndarray]) -> Space[
             return spaces.MultiDiscrete(counts, dtype=counts.dtype, start=starts)
         case "MultiBinary", [count]:
             return spaces.MultiBinary(count.tolist())
-    require(description["kind"] == "unused", "a space")
+    require_valid(description["kind"] == "unused", "a space")
     return spaces.Text(1)  # stands for any space that vecpg cannot learn from
 
 

@@ -308,7 +308,7 @@ class RolloutBuffer:
         is_observation_finite = self.observation_codec.are_finite(self.observations[step, env])
         return not_finite(env, "a reward" if is_observation_finite else "an observation")
 
-    def fault_in_finals(self, timed_out: Any) -> EnvError | None:
+    def final_observation_error(self, timed_out: Any) -> EnvError | None:
         """Why the rows that timed out cannot bootstrap, if they cannot."""
         rows, observations = self.finals
         if np.count_nonzero(timed_out) != len(rows):

@@ -65,10 +65,10 @@ class DeviceBuffer(RolloutBuffer):
             host.finals.rows, on_device(host.finals.observations, self.device)
         )
         timed_out = host.truncated > host.terminated
-        self.finals_error = host.fault_in_finals(timed_out)
+        self.finals_error = host.final_observation_error(timed_out)
         return self
 
-    def fault_in_finals(self, timed_out: object) -> EnvError | None:
+    def final_observation_error(self, timed_out: object) -> EnvError | None:
         return self.finals_error
 
     def _join_finals(self, parts: Sequence[Self], first_rows: list[int]) -> None:

@@ -9,7 +9,7 @@ from vecpg.kernels.jit import Doubles, Doubles2D, Flags2D, Floats2D, kernel
 from vecpg.rollout.buffer import RolloutBuffer
 from vecpg.rollout.samplers.interface import Outcomes
 from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup
-from vecpg.system.files import are_numbers, require
+from vecpg.system.files import are_finite_numbers, require_valid
 
 # The entries of the totals, and the columns for running episodes.
 _STEPS, _TERMINATED, _TRUNCATED, _RETURNS, _LENGTHS = range(5)
@@ -93,10 +93,12 @@ class EpisodeStatistics:
 def check_episode_sums(state: EpisodeSums) -> None:
     """Check sums that were read from a file."""
     totals, info_sums = state
-    require(len(totals) == 5 and are_numbers(*totals), "the episode counts")
-    require(are_numbers(*totals[:_RETURNS], least=0), "the episode counts")
+    require_valid(len(totals) == 5 and are_finite_numbers(*totals), "the episode counts")
+    require_valid(are_finite_numbers(*totals[:_RETURNS], minimum=0), "the episode counts")
     for total, count in info_sums.values():
-        require(are_numbers(total) and are_numbers(count, least=1), "the sums of infos")
+        require_valid(
+            are_finite_numbers(total) and are_finite_numbers(count, minimum=1), "the sums of infos"
+        )
 
 
 @kernel

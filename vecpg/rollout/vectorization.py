@@ -11,7 +11,7 @@ from vecpg.config.options import Config, flag
 from vecpg.envs import vector
 from vecpg.envs.adapters.async_vector_env import FORKS
 from vecpg.envs.adapters.autoreset import adapt
-from vecpg.envs.adapters.other_libraries import base_of
+from vecpg.envs.adapters.other_libraries import unwrapped_env
 from vecpg.envs.builtin import twins
 from vecpg.envs.group import EnvGroup
 from vecpg.envs.isolation.shared_state import SharedState
@@ -19,7 +19,7 @@ from vecpg.envs.observations import image_axes
 from vecpg.envs.source import EnvSource
 from vecpg.errors import InputError
 from vecpg.rollout.samplers.interface import SelfSamplingEnvs
-from vecpg.rollout.workers.placement import named_workers, place
+from vecpg.rollout.workers.placement import named_workers, place_envs
 from vecpg.rollout.workers.pool import WorkerPool
 
 # Below these, a worker's start or its hand-overs cost more than it saves. Above them even one
@@ -46,7 +46,9 @@ def open_envs(env: object, config: Config, in_loop: bool, has_user_modules: bool
     """
     if not isinstance(env, EnvSource):
         envs = adapt(env, config.autoreset, None, config.timeout_key, config.action_masks)
-        return Opened(envs, replace(config, vectorization=kind_of(env), autoreset=envs.mode))
+        return Opened(
+            envs, replace(config, vectorization=vectorization_of(env), autoreset=envs.mode)
+        )
     config = _with_path(env, config)
     path = config.vectorization
     if path == "workers" and config.engine == "compiled":  # once here, and not in each fork
@@ -56,7 +58,7 @@ def open_envs(env: object, config: Config, in_loop: bool, has_user_modules: bool
         workers = _worker_count(config)
         if workers == 1:  # one worker would only take turns with this process
             return _open(env, replace(config, num_workers=0))
-        placed = place(env, config.num_envs, workers, in_loop, has_user_modules)
+        placed = place_envs(env, config.num_envs, workers, in_loop, has_user_modules)
         config = replace(config, num_workers=0 if placed.reason else workers)
         return Opened(placed.envs, config, placed.reason, placed.state)
     may_be_twin = path == "compiled" or (path == "native" and config.auto_sampling)
@@ -82,11 +84,11 @@ def _with_path(source: EnvSource, config: Config) -> Config:
     return replace(config, vectorization=_fastest_path(source, config))
 
 
-def kind_of(envs: object) -> str:
+def vectorization_of(envs: object) -> str:
     """The `vectorization` that describes a vector env that the user made."""
-    if isinstance(base_of(envs), SyncVectorEnv):
+    if isinstance(unwrapped_env(envs), SyncVectorEnv):
         return "sync"
-    return "async" if isinstance(base_of(envs), AsyncVectorEnv) else "native"
+    return "async" if isinstance(unwrapped_env(envs), AsyncVectorEnv) else "native"
 
 
 def _fastest_path(source: EnvSource, config: Config) -> str:
@@ -115,7 +117,7 @@ def _open(source: EnvSource, config: Config) -> Opened:
     _refuse_ignored(config, "autoreset", "sync", "async", "native")
     _refuse_ignored(config, "num_workers", "workers")
     if path == "workers" and config.num_workers == 0:
-        return Opened(EnvGroup.made(source, range(num_envs)), config)
+        return Opened(EnvGroup.from_source(source, range(num_envs)), config)
     if path == "workers":
         workers = _worker_count(config)
         return Opened(

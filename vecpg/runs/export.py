@@ -19,7 +19,7 @@ from vecpg.envs.tensors import TensorCodec, torch_dtype
 from vecpg.errors import InputError, require_extra
 from vecpg.policy.policy import Policy
 from vecpg.policy.trunk import Inputs
-from vecpg.system.files import replacing, writing
+from vecpg.system.files import atomic_write, reporting_write_errors
 
 Signature = dict[str, tuple[np.dtype, tuple[int, ...]]]  # by name: the dtype, and one row's shape
 
@@ -78,9 +78,9 @@ def export(policy: Policy, path: str | PathLike[str]) -> Exported:
     model = program.model_proto
     for node in model.graph.node:  # Python tracebacks, with the paths of the exporting machine
         del node.metadata_props[:]
-    with writing(path):
+    with reporting_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(model.SerializeToString())
     return Exported(path, graph.inputs, graph.outputs)
 

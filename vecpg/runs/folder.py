@@ -15,7 +15,14 @@ from pathlib import Path
 from vecpg.config.options import Config
 from vecpg.config.toml_file import write_options
 from vecpg.errors import InputError
-from vecpg.system.files import FORMAT_VERSION, JsonObject, are_numbers, replacing, require, writing
+from vecpg.system.files import (
+    FORMAT_VERSION,
+    JsonObject,
+    are_finite_numbers,
+    atomic_write,
+    reporting_write_errors,
+    require_valid,
+)
 from vecpg.system.run_files import (
     BEST_POLICY_FILE,
     CONFIG_FILE,
@@ -47,7 +54,7 @@ class RunFolder:
             run_dir = config.run_dir
             path = Path(run_dir).expanduser() if run_dir else _new_folder(name, config)
             path.mkdir(parents=True, exist_ok=True)
-        self.shown_path, self.path = path, path.absolute()
+        self.display_path, self.path = path, path.absolute()
         self._lock = FileLock(self.path / LOCK_FILE, _LOCK_TIMEOUT, thread_local=False)
         self._log_file: FileIO | None = None
         self.log_size = 0
@@ -63,7 +70,7 @@ class RunFolder:
                     self._lock.acquire()
             except TimeoutError:
                 raise InputError(
-                    f"another process is writing {self.shown_path}. Stop that one, or choose "
+                    f"another process is writing {self.display_path}. Stop that one, or choose "
                     "another --run-dir."
                 ) from None
 
@@ -76,27 +83,27 @@ class RunFolder:
     def write_config(self, options: Mapping[str, object]) -> None:
         write_options(self.path / CONFIG_FILE, options)
 
-    def size_of_log(self) -> int:
+    def log_size_on_disk(self) -> int:
         """The log's length on disk, in bytes."""
         path = self.path / METRICS_FILE
         return path.stat().st_size if path.exists() else 0
 
-    def cut_log(self, size: int) -> None:
+    def truncate_log(self, size: int) -> None:
         """Truncate the log to the `size` that a checkpoint recorded, and remove any summary."""
         path = self.path / METRICS_FILE
-        with writing(self.path):
-            if self.size_of_log() < size:
+        with reporting_write_errors(self.path):
+            if self.log_size_on_disk() < size:
                 warnings.warn(f"{path} was cut short, so the log will have a gap", stacklevel=1)
                 size = path.read_bytes().rfind(b"\n") + 1 if path.exists() else 0
             (self.path / SUMMARY_FILE).unlink(missing_ok=True)
-            if self.size_of_log() > size:
+            if self.log_size_on_disk() > size:
                 os.truncate(path, size)
         self.log_size = size
         self.is_new = False
 
     def log(self, metrics: dict[str, float]) -> None:
         line = memoryview(json.dumps(metrics).encode() + b"\n")
-        with writing(self.path / METRICS_FILE):
+        with reporting_write_errors(self.path / METRICS_FILE):
             if not self._log_file:
                 self._log_file = FileIO(self.path / METRICS_FILE, "ab")
                 weakref.finalize(self, self._log_file.close)
@@ -111,11 +118,11 @@ class RunFolder:
 
     def sync_log(self) -> None:
         if self._log_file:
-            with writing(self.path / METRICS_FILE):
+            with reporting_write_errors(self.path / METRICS_FILE):
                 os.fsync(self._log_file.fileno())
 
     def write_summary(self, summary: Mapping[str, object]) -> None:
-        with replacing(self.path / SUMMARY_FILE) as file:
+        with atomic_write(self.path / SUMMARY_FILE) as file:
             text = json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2)
             file.write(text.encode() + b"\n")
 
@@ -163,8 +170,8 @@ def read_summary(folder: Path) -> JsonObject:
     with _reading(path):
         summary = dict(json.loads(path.read_bytes())) if path.exists() else {}
         eval_return = summary.get("eval_return")
-        require(are_numbers(summary.get("steps", 0)), "its steps")
-        require(eval_return is None or are_numbers(eval_return), "its eval_return")
+        require_valid(are_finite_numbers(summary.get("steps", 0)), "its steps")
+        require_valid(eval_return is None or are_finite_numbers(eval_return), "its eval_return")
     return summary
 
 
@@ -194,8 +201,8 @@ def _parse_lines(lines: Iterable[bytes]) -> Iterator[dict[str, float]]:
             if line.endswith(b"\n"):
                 raise
             continue  # a last line may be half written
-        require("steps" in metrics and "seconds" in metrics, "a line")
-        require(all(type(value) in (int, float) for value in metrics.values()), "a line")
+        require_valid("steps" in metrics and "seconds" in metrics, "a line")
+        require_valid(all(type(value) in (int, float) for value in metrics.values()), "a line")
         yield metrics
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.core import ActType, ObsType
 
 from vecpg.errors import InputError, require_extra
-from vecpg.system.files import writing
+from vecpg.system.files import reporting_write_errors
 
 # A palette per frame, so that ffmpeg need not hold the whole video to make one.
 _GIF_FILTER = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
@@ -20,7 +20,7 @@ _FORMATS: dict[str, dict[str, object]] = {
 _MAX_GIF_FPS = 50  # viewers slow a faster one to a crawl
 
 
-class Filming(gym.Wrapper[ObsType, ActType, ObsType, ActType]):
+class VideoRecorder(gym.Wrapper[ObsType, ActType, ObsType, ActType]):
     """Records each episode that is played. The file is complete after `close`."""
 
     def __init__(self, env: gym.Env[ObsType, ActType], path: Path) -> None:
@@ -28,7 +28,9 @@ class Filming(gym.Wrapper[ObsType, ActType, ObsType, ActType]):
         if path.suffix.lower() not in _FORMATS:
             raise InputError(f"--video must end in .mp4 or .gif; got {path}")
         require_extra("video", "--video", "imageio_ffmpeg")
-        with writing(path):  # ffmpeg would report an unwritable file only as a broken pipe
+        with reporting_write_errors(
+            path
+        ):  # ffmpeg would report an unwritable file only as a broken pipe
             path.parent.mkdir(parents=True, exist_ok=True)
             path.open("ab").close()
         self._path = path.absolute()
@@ -56,7 +58,7 @@ class Filming(gym.Wrapper[ObsType, ActType, ObsType, ActType]):
         frame = np.asarray(self.env.render())
         if frame.ndim != 3:
             raise InputError("--video needs an env whose render() gives an RGB array")
-        with writing(self._path):
+        with reporting_write_errors(self._path):
             if self._writer is None:
                 height, width, _ = frame.shape
                 self._writer = self._start_ffmpeg(width, height)

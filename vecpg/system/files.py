@@ -42,7 +42,7 @@ def checked_version(version: object, path: Path) -> int:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def reporting_write_errors(path: Path) -> Iterator[None]:
     """Turn an OSError in the block into a StorageError that names `path`."""
     try:
         yield
@@ -51,10 +51,10 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
     """Write `path` atomically, through a temporary file. `durable` syncs that to the disk first."""
     draft = path.with_name(f".{path.name}.draft")
-    with writing(path):
+    with reporting_write_errors(path):
         try:
             with draft.open("wb") as file:
                 yield file
@@ -71,7 +71,7 @@ def write_archive(path: Path, archive: Archive) -> None:
 
     text = json.dumps({"format_version": FORMAT_VERSION, **archive.description})
     members: dict[str, Any] = {"description": text, **archive.arrays}
-    with replacing(path, durable=True) as file:
+    with atomic_write(path, durable=True) as file:
         np.savez(file, **members)
 
 
@@ -79,25 +79,27 @@ def read_archive(path: Path, with_arrays: bool = True) -> Archive:
     """Read a policy or a checkpoint. With its arrays, it is also migrated to the current format."""
     import numpy as np
 
-    with damage_in(path):
+    with reporting_damage(path):
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
             assert archive.zip
             max_size = _MAX_COMPRESSION_RATIO * path.stat().st_size + _UNPACKED_BYTES_ALLOWANCE
-            require(sum(file.file_size for file in archive.zip.infolist()) <= max_size, "its size")
+            require_valid(
+                sum(file.file_size for file in archive.zip.infolist()) <= max_size, "its size"
+            )
             arrays = {name: archive[name] for name in (archive if with_arrays else ["description"])}
         text = arrays.pop("description")
-        require(text.dtype.kind == "U" and not text.shape, "its description")
+        require_valid(text.dtype.kind == "U" and not text.shape, "its description")
         description = json.loads(str(text))
         version = checked_version(description.pop("format_version"), path)
         for name, array in arrays.items():
-            require(array.dtype.kind in "biufc" and array.dtype.isnative, name)
+            require_valid(array.dtype.kind in "biufc" and array.dtype.isnative, name)
         if with_arrays:
             migrate_archive(version, description, arrays)
     return Archive(description, arrays)
 
 
-def require(is_valid: object, what: str) -> None:
-    """Check a part of a stored file. Call it inside `damage_in`, which adds the file's name."""
+def require_valid(is_valid: object, what: str) -> None:
+    """Raise unless a part of a file is valid. Use it inside `reporting_damage`."""
     if not is_valid:
         raise ValueError(f"{what} failed validation")
 
@@ -107,24 +109,24 @@ def are_counts(*values: object) -> bool:
     return all(type(value) is int and 0 <= value < 2**62 for value in values)
 
 
-def are_numbers(*values: object, least: float = -math.inf) -> bool:
-    """Whether all are finite ints or floats of at least `least`. A bool is neither."""
+def are_finite_numbers(*values: object, minimum: float = -math.inf) -> bool:
+    """Whether all are finite ints or floats of at least `minimum`. A bool is neither."""
     return all(
-        (type(value) is int or type(value) is float) and value >= least and abs(value) < 1e300
+        (type(value) is int or type(value) is float) and value >= minimum and abs(value) < 1e300
         for value in values
     )
 
 
 @contextmanager
-def damage_in(path: Path, including_input_errors: bool = False) -> Iterator[None]:
+def reporting_damage(path: Path, wrap_vecpg_errors: bool = False) -> Iterator[None]:
     """Report any exception in the block as damage to `path`: NumPy and zipfile raise many kinds.
 
-    vecpg's errors pass unchanged, unless `including_input_errors`.
+    vecpg's errors pass unchanged, unless `wrap_vecpg_errors`.
     """
     try:
         yield
     except Exception as error:
-        if isinstance(error, VecpgError) and not including_input_errors:
+        if isinstance(error, VecpgError) and not wrap_vecpg_errors:
             raise
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{path} is damaged, or is not a file of vecpg's: {cause}") from error

@@ -21,8 +21,8 @@ _heap_filler: list[object] = []
 is_command = False  # set by the command line, before which no code of the user's has run
 
 
-def fork_obstacle(minds_threads: bool = True) -> str | None:
-    """Why a fork could hang or crash, or None. With `minds_threads`, running threads count too."""
+def fork_obstacle(check_threads: bool = True) -> str | None:
+    """Why a fork could hang or crash, or None. With `check_threads`, running threads count too."""
     if sys.platform != "linux":
         return "this system cannot fork safely"
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
@@ -34,7 +34,7 @@ def fork_obstacle(minds_threads: bool = True) -> str | None:
         return "Numba's OpenMP threads are running"
     if multiprocessing.current_process().daemon:
         return "this is a daemon process"
-    if minds_threads and (threads := list(filter(_may_serve_envs, threading.enumerate()))):
+    if check_threads and (threads := list(filter(_may_serve_envs, threading.enumerate()))):
         return f"the thread {threads[0].name} is running"
     return None
 
@@ -67,7 +67,7 @@ def fork_in_new_thread(fork: Callable[[], object]) -> None:
         raise errors[0]
 
 
-def settle_in_fork() -> None:
+def set_up_fork() -> None:
     """Limit a new fork's libraries to one thread, and allow it to start processes."""
     from threadpoolctl import threadpool_limits
 

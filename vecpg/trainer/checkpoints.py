@@ -12,10 +12,10 @@ from vecpg.rollout.collector import Collector
 from vecpg.system.files import (
     Archive,
     are_counts,
-    are_numbers,
-    damage_in,
+    are_finite_numbers,
     read_archive,
-    require,
+    reporting_damage,
+    require_valid,
     write_archive,
 )
 from vecpg.system.run_files import CHECKPOINT_FILE, POLICY_FILE
@@ -91,19 +91,19 @@ class Checkpoints:
         """Load the folder's checkpoint, if it has one, into all but the collector."""
         checkpoint = self.setup.process_group.on_rank_zero(self._read)
         if checkpoint:
-            with damage_in(self.folder / CHECKPOINT_FILE):
+            with reporting_damage(self.folder / CHECKPOINT_FILE):
                 self._restore(checkpoint)
         return checkpoint
 
     def restore_collector(self, checkpoint: Archive, collector: Collector) -> None:
-        with damage_in(self.folder / CHECKPOINT_FILE):
+        with reporting_damage(self.folder / CHECKPOINT_FILE):
             collector.restore(checkpoint.description["run"]["collector"], self.setup.process_group)
 
     def _read(self) -> Archive | None:
         assert self.log
         file, policy_file = self.folder / CHECKPOINT_FILE, self.folder / POLICY_FILE
         if not file.exists():
-            if self.log.folder.size_of_log() or policy_file.exists():
+            if self.log.folder.log_size_on_disk() or policy_file.exists():
                 raise InputError(
                     f"{file} is missing, so the run cannot go on. Start a new one from its policy "
                     "with --init-from."
@@ -130,9 +130,11 @@ class Checkpoints:
 
         report = Report.from_stored(description["run"]["report"])
         steps, seconds, collect_seconds, eval_return = description["run"]["counts"]
-        require(are_counts(steps, description["log_size"]) and steps >= report.steps, "its counts")
-        require(are_numbers(seconds, collect_seconds, least=0), "the time taken")
-        require(eval_return is None or are_numbers(eval_return), "its last return")
+        require_valid(
+            are_counts(steps, description["log_size"]) and steps >= report.steps, "its counts"
+        )
+        require_valid(are_finite_numbers(seconds, collect_seconds, minimum=0), "the time taken")
+        require_valid(eval_return is None or are_finite_numbers(eval_return), "its last return")
         self.reporter.latest, self.schedule.reported_steps = report, report.steps
         self.schedule.steps, self.schedule.eval_return = steps, eval_return
         self.clock.seconds, self.clock.collect_seconds = seconds, collect_seconds

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from vecpg.envs.adapters.autoreset import VectorAdapter
-from vecpg.envs.group import one_each
+from vecpg.envs.group import one_per_env
 from vecpg.errors import InputError
-from vecpg.system.files import Archive, require
+from vecpg.system.files import Archive, require_valid
 
 _STATES = "envs/states"
 
@@ -30,7 +30,7 @@ class EnvChanges:
         self._dropped, self.calls = [], []
         for name, values in list(self.attributes.items()):
             try:
-                one_each(values, envs.num_envs)
+                one_per_env(values, envs.num_envs)
                 _reachable(envs).set_attr(name, values)
             except (InputError, AttributeError):  # other envs, or another number of them
                 dropped.append(f'set_attr("{name}")')
@@ -60,7 +60,7 @@ class EnvChanges:
                 self.attributes[name] = ast.literal_eval(text)
         self.calls = list(map(str, stored.description["calls"]))
         self.states = stored.arrays.get(_STATES)
-        require(self.states is None or self.states.dtype == np.float64, _STATES)
+        require_valid(self.states is None or self.states.dtype == np.float64, _STATES)
 
 
 class EnvAccess:
@@ -84,7 +84,7 @@ class EnvAccess:
 
     def set_attr(self, name: str, values: object) -> None:
         envs = self._single_envs()
-        one_each(values, envs.num_envs)
+        one_per_env(values, envs.num_envs)
         envs.set_attr(name, values)
         self._changes.attributes.pop(name, None)  # to keep them in the order of setting
         self._changes.attributes[name] = values

@@ -5,7 +5,7 @@ from typing import Any
 
 from vecpg.config.options import Config
 from vecpg.envs.adapters.autoreset import VectorAdapter
-from vecpg.envs.adapters.other_libraries import base_of
+from vecpg.envs.adapters.other_libraries import unwrapped_env
 from vecpg.envs.group import EnvGroup
 from vecpg.envs.interface import ResetResult
 from vecpg.envs.isolation.shared_state import SharedState
@@ -48,7 +48,7 @@ class TrainingEnvs:
         if isinstance(self.source, EnvSource):
             return self.source.name
         spec = getattr(self.source, "spec", None)
-        return getattr(spec, "id", None) or type(base_of(self.source)).__name__
+        return getattr(spec, "id", None) or type(unwrapped_env(self.source)).__name__
 
     @property
     def device(self) -> object:

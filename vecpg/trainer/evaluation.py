@@ -143,7 +143,7 @@ def opened(
         with closing(build_native(env, count, autoreset)) as adapter:
             yield adapter
     else:
-        with closing(EnvGroup.made(env, range(count))) as group:
+        with closing(EnvGroup.from_source(env, range(count))) as group:
             yield group
 
 

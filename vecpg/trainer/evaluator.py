@@ -10,7 +10,7 @@ from vecpg.envs.adapters.true_score import use_true_score
 from vecpg.envs.interface import Envs
 from vecpg.envs.source import ONE_PER_PROCESS, EnvSource, require_reachable
 from vecpg.errors import EnvError, InputError
-from vecpg.rollout.workers.placement import named_workers, place
+from vecpg.rollout.workers.placement import named_workers, place_envs
 from vecpg.rollout.workers.pool import WorkerPool
 from vecpg.trainer.evaluation import Evaluation, envs_at_once, is_made, opened, play, require_fit
 from vecpg.trainer.job import Job
@@ -69,7 +69,7 @@ class Evaluator:
         if self._is_separate or source.prefers_native or count == 1:
             return self._opened(count)
         if was_auto:
-            return closing(place(source, count, min(workers, count), in_loop=False).envs)
+            return closing(place_envs(source, count, min(workers, count), in_loop=False).envs)
         return closing(self._in_workers(source, count))
 
     def _check_early(self) -> None:

@@ -13,16 +13,16 @@ from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup, join_process_
 
 if TYPE_CHECKING:
     from vecpg.engines.torch.engine import ExtraLoss
-    from vecpg.policy.model import Module
+    from vecpg.policy.model import UserModule
 
 
 class TrainKeywords(Keywords, total=False):
     """The keyword arguments of `train`, `Trainer` and `sweep`."""
 
     eval_env: object
-    encoder: "Module"
-    actor: "Module"
-    critic: "Module"
+    encoder: "UserModule"
+    actor: "UserModule"
+    critic: "UserModule"
     extra_loss: "ExtraLoss | None"
 
 
@@ -30,13 +30,13 @@ class UserCode(NamedTuple):
     """The arguments that are no options, as no file or flag can hold them."""
 
     eval_env: object = None
-    encoder: "Module" = None
-    actor: "Module" = None
-    critic: "Module" = None
+    encoder: "UserModule" = None
+    actor: "UserModule" = None
+    critic: "UserModule" = None
     extra_loss: "ExtraLoss | None" = None
 
     @property
-    def modules(self) -> dict[str, "Module"]:
+    def modules(self) -> dict[str, "UserModule"]:
         """Those that are given, by role."""
         modules = {"encoder": self.encoder, "actor": self.actor, "critic": self.critic}
         return {role: module for role, module in modules.items() if module is not None}

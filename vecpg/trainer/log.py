@@ -9,7 +9,14 @@ from vecpg.errors import InputError, require_extra
 from vecpg.policy.policy import Policy
 from vecpg.policy.storage import to_archive
 from vecpg.runs.folder import RunFolder, read_summary
-from vecpg.system.files import are_numbers, damage_in, read_archive, require, write_archive, writing
+from vecpg.system.files import (
+    are_finite_numbers,
+    read_archive,
+    reporting_damage,
+    reporting_write_errors,
+    require_valid,
+    write_archive,
+)
 from vecpg.system.run_files import BEST_POLICY_FILE
 from vecpg.trainer.report import Report, Summary
 
@@ -35,26 +42,26 @@ class RunLog:
     def read_earlier_results(self) -> None:
         """For a run that is resumed."""
         best_file = self.folder.path / BEST_POLICY_FILE
-        with damage_in(best_file):
+        with reporting_damage(best_file):
             best = read_archive(best_file).description if best_file.exists() else None
             if best is not None and best[_EVAL_SETTINGS_KEY] == _eval_settings(self._config):
                 self.best_return = best["eval_return"]
-                require(are_numbers(self.best_return), "its return")
-        self.folder.log_size = self.folder.size_of_log()
+                require_valid(are_finite_numbers(self.best_return), "its return")
+        self.folder.log_size = self.folder.log_size_on_disk()
         with suppress(InputError):  # the run will write a new one
             self.earlier_summary = read_summary(self.folder.path)
 
     def begin(self, config: Config, log_size: int, logged_steps: int) -> None:
         """Write the config, and drop the lines that follow the checkpoint."""
         self.folder.write_config(config.in_effect())
-        self.folder.cut_log(log_size)
+        self.folder.truncate_log(log_size)
         self._logged_steps = logged_steps
 
     def reopen(self) -> None:
         self.folder.lock()
-        if self.folder.size_of_log() != self.folder.log_size:
+        if self.folder.log_size_on_disk() != self.folder.log_size:
             raise InputError(
-                f"another process has changed {self.folder.shown_path}. Make a new Trainer with "
+                f"another process has changed {self.folder.display_path}. Make a new Trainer with "
                 "resume=."
             )
 
@@ -99,7 +106,7 @@ class RunLog:
         self.folder.unlock()
 
     def _write_to_board(self, metrics: dict[str, float], steps: int) -> None:
-        with writing(folder := self.folder.path / "tensorboard"):
+        with reporting_write_errors(folder := self.folder.path / "tensorboard"):
             if not self._board:
                 from torch.utils.tensorboard import SummaryWriter
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from vecpg.system.files import are_counts, are_numbers, require
+from vecpg.system.files import are_counts, are_finite_numbers, require_valid
 
 if TYPE_CHECKING:
     from vecpg.trainer.evaluation import Evaluation
@@ -44,10 +44,10 @@ class Report:
         is_valid = (
             report.evaluation is None
             and are_counts(report.steps, report.gradient_steps, *episodes)
-            and are_numbers(report.seconds, least=0)
-            and are_numbers(*report.metrics.values())
+            and are_finite_numbers(report.seconds, minimum=0)
+            and are_finite_numbers(*report.metrics.values())
         )
-        require(is_valid, "its last report")
+        require_valid(is_valid, "its last report")
         return report
 
     @property

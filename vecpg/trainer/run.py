@@ -225,19 +225,19 @@ class Run:
         self._console.conclude(summary, reached_target, self.evaluation)
         if not self._log:
             return
-        shown_path = self._log.folder.shown_path
+        display_path = self._log.folder.display_path
         try:
             if self._has_begun:
                 self._log.write_summary(summary)
             else:
                 self._log.write_new_evaluation(summary)
             if not isinstance(ending, StorageError):
-                self._console.print(f"Saved to {shown_path}")
+                self._console.print(f"Saved to {display_path}")
         except StorageError:
             if not isinstance(ending, VecpgError):  # which this error would only hide
                 raise
         if isinstance(ending, VecpgError):
             ending.add_note(
                 f"The last checkpoint is from step {self._checkpoints.saved_steps:,}. "
-                f"--resume {shown_path} goes on from there."
+                f"--resume {display_path} goes on from there."
             )

@@ -17,7 +17,7 @@ from vecpg.config.devices import JobTraits
 from vecpg.config.options import Config, Role, flag, options_with
 from vecpg.config.origins import Origin, Settings
 from vecpg.engines.torch.engine import ExtraLoss, Minibatch
-from vecpg.envs.adapters.other_libraries import base_of, is_batched
+from vecpg.envs.adapters.other_libraries import is_batched, unwrapped_env
 from vecpg.envs.infos import MASK_KEY
 from vecpg.envs.interface import SEED_OFFSET_MAKING, EnvDescription, env_seed
 from vecpg.envs.isolation.global_generators import RngStreams
@@ -27,7 +27,7 @@ from vecpg.policy.policy import Policy
 from vecpg.policy.storage import restore, to_archive
 from vecpg.policy.traits import traits_of
 from vecpg.rollout.buffer import require_room
-from vecpg.rollout.vectorization import kind_of
+from vecpg.rollout.vectorization import vectorization_of
 from vecpg.rollout.workers.pool import WorkerPool
 from vecpg.runs.folder import require_unused
 from vecpg.system.distributed import ProcessGroup, local_rank
@@ -142,8 +142,8 @@ def _check_before_opening_envs(config: Config, process_group: ProcessGroup) -> b
 
 def _with_vector_env(settings: Settings, envs: object) -> Settings:
     """Add the options that a vector env which is already made has settled."""
-    num_envs = getattr(envs, "num_envs", None) or base_of(envs).num_envs
-    facts = {"num_envs": num_envs, "vectorization": kind_of(envs)}
+    num_envs = getattr(envs, "num_envs", None) or unwrapped_env(envs).num_envs
+    facts = {"num_envs": num_envs, "vectorization": vectorization_of(envs)}
     for name in (*facts, "env_kwargs", "wrappers", "num_workers"):
         if settings.get(name) and settings[name] not in (facts.get(name), "auto"):
             raise InputError(

@@ -13,7 +13,7 @@ from vecpg.engines.compiled.network import (
     build_network,
     forward,
     set_input,
-    with_own_scratch,
+    with_new_scratch,
 )
 from vecpg.engines.interface import RolloutSlice
 from vecpg.envs.actions import ActionCodec
@@ -51,7 +51,7 @@ class CompiledActor:
         self.on_refresh()
 
     def bind(self, rollout: RolloutSlice) -> Callable[[int], bool]:
-        return partial(unchecked(_act_once), with_own_scratch(self.network), self.units, rollout)
+        return partial(unchecked(_act_once), with_new_scratch(self.network), self.units, rollout)
 
     def arrays(self) -> list[Floats]:
         return [self.network.weights, self.network.normaliser]

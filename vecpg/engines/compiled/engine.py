@@ -17,7 +17,7 @@ from vecpg.engines.compiled.network import (
     build_network,
     mlp_layers,
     parameter_views,
-    with_own_scratch,
+    with_new_scratch,
 )
 from vecpg.engines.compiled.parameters import FlatParameters
 from vecpg.engines.compiled.training import Adam, Workspace
@@ -233,7 +233,7 @@ class _NetworkOptimiser:
 
     def _new_workspace(self) -> Workspace:
         return Workspace(
-            with_own_scratch(self._network),
+            with_new_scratch(self._network),
             transposes=aligned_zeros(self._network.layers.transposed_size.sum()),
             gradient=aligned_zeros(self.size),
             totals=unshared_zeros(TOTALS, np.float64),

@@ -60,7 +60,7 @@ def build_network(
     )
 
 
-def with_own_scratch(network: Network) -> Network:
+def with_new_scratch(network: Network) -> Network:
     """The same network and weights, for use on another thread."""
     return network._replace(scratch=aligned_zeros(len(network.scratch)))
 

@@ -36,13 +36,15 @@ class TorchActor:
     def refresh(self) -> None:
         self._placement.enter()
 
-    def drawing(self) -> Callable[[Tensor, Tensor], Drawn]:
+    def sampling_function(self) -> Callable[[Tensor, Tensor], Drawn]:
         """A function that samples actions from raw rows and noise, at one batch size."""
         placement = self._placement
         recorded: dict[int, GraphedFunction[Drawn]] = {}
 
         def draw(rows: Tensor, noise: Tensor) -> Drawn:
-            return self._policy.draw(self._policy.inputs(rows, placement.normaliser_rows), noise)
+            return self._policy.sample_actions(
+                self._policy.inputs(rows, placement.normaliser_rows), noise
+            )
 
         def replay(rows: Tensor, noise: Tensor) -> Drawn:
             if placement.version not in recorded:
@@ -58,7 +60,7 @@ class TorchActor:
     def bind(self, rollout: RolloutSlice) -> Callable[[int], bool]:
         envs = slice(rollout.start, rollout.stop)
         state_columns = self.observation_codec.state
-        draw = self.drawing()
+        draw = self.sampling_function()
         threads = self.threads(len(rollout.env_actions))
         # The learner's graphs could not use tensors that a graph had made in inference mode.
         without_gradients = torch.no_grad if self._graphs else torch.inference_mode

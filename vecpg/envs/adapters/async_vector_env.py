@@ -19,7 +19,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from vecpg.envs.interface import EnvDescription, GymEnv
 from vecpg.envs.spaces import leaves
 from vecpg.errors import EnvError, InputError, VecpgError
-from vecpg.system.forking import fork_in_new_thread, settle_in_fork
+from vecpg.system.forking import fork_in_new_thread, set_up_fork
 
 FORKS = sys.platform == "linux"  # so that the envs see this process's state
 _GRACE_SECONDS = 1.0
@@ -134,7 +134,7 @@ def _make_in_process(
         return stand_in
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its children
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    settle_in_fork()
+    set_up_fork()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     return make()
 

@@ -90,7 +90,9 @@ class VectorAdapter(CheckedVectorEnv):
         if infos:
             for marks in other_libraries.timeout_marks(infos, self.timeout_keys):
                 marks = np.asarray(marks, bool).reshape(-1)
-                terminated, truncated = other_libraries.with_marks(terminated, truncated, marks)
+                terminated, truncated = other_libraries.apply_timeout_marks(
+                    terminated, truncated, marks
+                )
             info_sums.add_batch(infos, terminated | truncated)
         timed_out = (truncated > terminated).nonzero()[0].tolist()  # truncated and not terminated
         finals = self._final_observations(timed_out, observations, infos)
@@ -253,8 +255,8 @@ def adapt(
     mode = stated_mode(envs) or autoreset
     if not mode:
         raise InputError(
-            f"{type(other_libraries.base_of(envs)).__name__} does not state how it resets finished "
-            f"episodes. Declare it with --autoreset {{{','.join(AUTORESETS)}}}."
+            f"{type(other_libraries.unwrapped_env(envs)).__name__} does not state how it resets "
+            f"finished episodes. Declare it with --autoreset {{{','.join(AUTORESETS)}}}."
         )
     if autoreset and autoreset != mode:
         raise InputError(f"this vector env is in {mode} mode; leave out --autoreset {autoreset}")
@@ -264,7 +266,7 @@ def adapt(
 def stated_mode(envs: object) -> str | None:
     """The autoreset mode that a vector env states, as an enum or in any spelling."""
     # The attribute first: metadata is often a dict that other instances share and overwrite.
-    stated = getattr(other_libraries.base_of(envs), "autoreset_mode", None)
+    stated = getattr(other_libraries.unwrapped_env(envs), "autoreset_mode", None)
     metadata = getattr(envs, "metadata", {})
     if stated is None and metadata is not VectorEnv.metadata:
         stated = metadata.get("autoreset_mode")

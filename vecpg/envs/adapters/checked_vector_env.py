@@ -48,7 +48,7 @@ class CheckedVectorEnv(PeekableEnvs):
         timeout_key: str | None,
         reads_masks: bool,
     ) -> None:
-        self.envs, self._base, self._close = envs, other_libraries.base_of(envs), close
+        self.envs, self._base, self._close = envs, other_libraries.unwrapped_env(envs), close
         self.num_envs: int = getattr(envs, "num_envs", None) or self._base.num_envs
         self._space, action_space = other_libraries.single_spaces(envs)
         time_limit = other_libraries.vector_time_limit(self._base)

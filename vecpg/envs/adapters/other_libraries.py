@@ -36,7 +36,7 @@ _ENVPOOL_NO_LIMIT = 2**31 - 1
 # Wrappers
 
 
-def base_of(env: object) -> Any:
+def unwrapped_env(env: object) -> Any:
     return getattr(env, "unwrapped", env)
 
 
@@ -94,7 +94,7 @@ def single_spaces(envs: object) -> tuple[GymSpace, GymSpace]:
     """One env's observation space and action space."""
 
     def find(name: str) -> GymSpace:
-        for owner in (envs, base_of(envs)):
+        for owner in (envs, unwrapped_env(envs)):
             if hasattr(owner, f"single_{name}"):
                 return _gymnasium_space(getattr(owner, f"single_{name}"))
         return _gymnasium_space(getattr(envs, name))
@@ -177,7 +177,9 @@ def timeout_marks(infos: Infos, keys: tuple[str, ...]) -> list[Any]:
     return [marks for marks in entries if marks is not None]
 
 
-def with_marks(terminated: ArrayT, truncated: ArrayT, marks: ArrayT) -> tuple[ArrayT, ArrayT]:
+def apply_timeout_marks(
+    terminated: ArrayT, truncated: ArrayT, marks: ArrayT
+) -> tuple[ArrayT, ArrayT]:
     """Turn marked terminations into truncations. Where both flags are set, both stay."""
     timed_out = terminated & marks & ~truncated
     return terminated & ~timed_out, truncated | timed_out
@@ -189,7 +191,7 @@ def with_marks(terminated: ArrayT, truncated: ArrayT, marks: ArrayT) -> tuple[Ar
 def is_batched(env: object) -> bool:
     """Whether `env` is a vector env. Isaac Lab's, mjlab's and SB3's do not subclass `VectorEnv`."""
     is_env = hasattr(env, "step") and not isinstance(env, type)
-    return isinstance(env, VectorEnv) or (is_env and hasattr(base_of(env), "num_envs"))
+    return isinstance(env, VectorEnv) or (is_env and hasattr(unwrapped_env(env), "num_envs"))
 
 
 def batched_method(envs: Any, name: str) -> Callable[[], object] | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from vecpg.envs.adapters.other_libraries import base_of, wrapper_chain
+from vecpg.envs.adapters.other_libraries import unwrapped_env, wrapper_chain
 from vecpg.envs.adapters.user_vector_env import for_each_env, replace_methods
 from vecpg.envs.checks import checked_reward
 from vecpg.envs.interface import GymEnv, GymReset, GymStep
@@ -31,9 +31,9 @@ def use_true_score(env: object) -> ExitStack:
 
     def stop_in_each_env(error_type: type | None, *_: object) -> None:
         if error_type is None:  # after an error, the envs' processes may be gone
-            for_each_env(base_of(env), _stop_scoring)
+            for_each_env(unwrapped_env(env), _stop_scoring)
 
-    if for_each_env(base_of(env), _start_scoring):
+    if for_each_env(unwrapped_env(env), _start_scoring):
         undo.push(stop_in_each_env)
     return undo
 

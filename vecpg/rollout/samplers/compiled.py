@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from vecpg.engines.compiled.actor import CompiledActor
-from vecpg.engines.compiled.network import Network, with_own_scratch
+from vecpg.engines.compiled.network import Network, with_new_scratch
 from vecpg.engines.interface import Actor, RolloutSlice
 from vecpg.envs.checks import BadEnvOutput, LeafCheck
 from vecpg.envs.compiled import CompiledEnv
@@ -102,7 +102,7 @@ class _CompiledSampler:
                 self._private_buffers.append(_PrivateBuffer(actor, buffer, columns))
                 target, columns = self._private_buffers[-1].buffer, slice(0, count)
             env_slice = self._env_slice(target, count, whole_episodes)
-            network, rollout = with_own_scratch(actor.network), target.slice_for(columns)
+            network, rollout = with_new_scratch(actor.network), target.slice_for(columns)
             self._arguments.append(_LoopArguments(network, actor.units, rollout, env_slice))
 
     def restart(self, seed: int | None) -> None:

@@ -55,7 +55,7 @@ class DeviceSampler:
             raise InputError("an env on a device must reset itself, in same-step or next-step mode")
         self._envs, self._buffer, self._whole_episodes = envs, buffer, whole_episodes
         self._is_next_step = envs.mode == "next-step"
-        self._draw = actor.drawing()
+        self._draw = actor.sampling_function()
         self._threads = actor.threads(buffer.num_envs)
         self._codec = codec = buffer.observation_codec
         self._tensor_codec = TensorCodec(codec, buffer.action_codec).to(buffer.device)
@@ -144,7 +144,7 @@ class DeviceSampler:
         done = self._column(terminated).bool()
         flags = done, done & False if truncated is None else self._column(truncated).bool()
         for marks in other_libraries.timeout_marks(infos, self._envs.timeout_keys):
-            flags = other_libraries.with_marks(*flags, self._column(marks).bool())
+            flags = other_libraries.apply_timeout_marks(*flags, self._column(marks).bool())
         return flags
 
     def _observe(

@@ -28,7 +28,7 @@ def named_workers(source: EnvSource, num_envs: int, workers: int) -> WorkerPool:
     """Start workers that the user asked for. Each makes its envs from a copy of the source."""
     state = source.shared_state()
     # A thread that serves the envs shows as a queue or a lock that cannot be copied.
-    if not (forking.fork_obstacle(minds_threads=False) or state.uncopyable):
+    if not (forking.fork_obstacle(check_threads=False) or state.uncopyable):
         return WorkerPool(source, num_envs, workers, fork=True)
     return _in_new_interpreters(source, num_envs, workers)
 
@@ -38,7 +38,7 @@ def _in_new_interpreters(source: EnvSource, num_envs: int, workers: int) -> Work
     return WorkerPool(source, num_envs, workers, fork=False)
 
 
-def place(
+def place_envs(
     source: EnvSource, num_envs: int, workers: int, in_loop: bool, has_user_modules: bool = False
 ) -> Placed:
     """Put the envs in the first safe place: forks, new interpreters, or this process.
@@ -46,7 +46,7 @@ def place(
     `in_loop` says that the caller's code runs between reports, and may change what the envs see.
     """
     if in_loop and (has_user_modules or source.shared_state(whole_packages=True).has_user_code):
-        group = EnvGroup.made(source, range(num_envs))
+        group = EnvGroup.from_source(source, range(num_envs))
         return Placed(group, "so that they follow what your loop changes")
 
     # Two envs show most obstacles, and are cheap to discard.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vecpg.envs.group import one_each
+from vecpg.envs.group import one_per_env
 from vecpg.envs.infos import InfoSums
 from vecpg.envs.interface import EnvFlags, EpisodeEnds, ResetResult, StepResult, common_description
 from vecpg.envs.isolation.isolated_env import IsolatedEnv
@@ -86,7 +86,7 @@ class WorkerPool(SelfSamplingEnvs):
         return self.call(name)
 
     def set_attr(self, name: str, values: object) -> None:
-        per_env = one_each(values, self.num_envs)
+        per_env = one_per_env(values, self.num_envs)
         tasks = [("set_attr", name, per_env[envs]) for envs in self._slices]
         self._ask("call_group", tasks, fatal=False)
 
@@ -156,7 +156,7 @@ class _WorkerSampler:
         self._pool._ask_all("restart", seed)
 
     def fill(self) -> SamplerOutput:
-        threads.rest()
+        threads.sleep_helpers()
         for shared, array in zip(self._weights, self._actor.arrays(), strict=True):
             shared[...] = array
         finals, info_sums = [], InfoSums()

@@ -28,7 +28,7 @@ from vecpg.envs.registry import adopt_registry
 from vecpg.envs.source import EnvSource
 from vecpg.errors import EnvError, Terminated, VecpgError, raise_terminated
 from vecpg.rollout.workers.shared_memory import SharedMemory
-from vecpg.system.forking import settle_in_fork
+from vecpg.system.forking import set_up_fork
 from vecpg.system.machine import GC_THRESHOLD
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Worker:
             made[indices.start : indices.stop] = [None] * len(envs)  # so that closing frees them
             self.envs = EnvGroup(envs, source.reads_masks, indices.start, self._position)
         else:
-            self.envs = EnvGroup.made(source, indices, self._position)
+            self.envs = EnvGroup.from_source(source, indices, self._position)
         return self.envs.description
 
     def checksums_of_packages(self) -> dict[str, int | None]:
@@ -178,7 +178,7 @@ def run_forked(
     finalizers: Any = weakref.finalize  # it has no public way to forget them
     finalizers._registry.clear()
     finalizers._registered_with_atexit = False
-    settle_in_fork()
+    set_up_fork()
     _set_up_process(wait_for_parent)
     _serve(pipe, Worker(SharedMemory(memory_handle), payload))
     # A fork ends without these, which stop an env's simulator and flush its files.

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from vecpg.runs.folder import read_metrics
 from vecpg.runs.plotting.aggregate import curve, downsample
 from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, marker_for, metric_title, style_axes
-from vecpg.system.files import replacing
+from vecpg.system.files import atomic_write
 from vecpg.system.run_files import CURVES_FILE
 
 _KEYS = "charts/episodic_return", "losses/policy_loss", "losses/value_loss", "losses/entropy"
@@ -37,5 +37,5 @@ def draw_curves(folder: Path, title: str, seeds: Sequence[Path] = ()) -> None:
             axes.text(0.5, 0.5, "nothing to show yet", ha="center", transform=axes.transAxes)
         style_axes(axes, "steps")
         axes.locator_params(nbins=5)
-    with replacing(folder / CURVES_FILE) as file:
+    with atomic_write(folder / CURVES_FILE) as file:
         figure.savefig(file, format="png", dpi=100, pil_kwargs={"compress_level": 1})

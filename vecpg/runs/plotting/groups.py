@@ -11,7 +11,7 @@ from vecpg.config.options import OPTIONS
 from vecpg.config.toml_file import read_options, unstored_in
 from vecpg.errors import InputError
 from vecpg.runs.folder import read_summary
-from vecpg.system.files import JsonObject, damage_in, read_archive
+from vecpg.system.files import JsonObject, read_archive, reporting_damage
 from vecpg.system.run_files import CHECKPOINT_FILE, METRICS_FILE, POLICY_FILE
 
 Settings = dict[str, object]
@@ -93,7 +93,7 @@ def group_runs(runs: list[Run]) -> tuple[dict[str, list[Run]], str]:
 
 def _user_code(folder: Path) -> tuple[str, ...]:
     for file in (folder / CHECKPOINT_FILE, folder / POLICY_FILE):
-        with suppress(InputError), damage_in(file):  # a plot needs neither file
+        with suppress(InputError), reporting_damage(file):  # a plot needs neither file
             description = read_archive(file, with_arrays=False).description
             env = description.get("env", {})
             uses = {
