@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from vecpg.policy.storage import load, save
     from vecpg.rollout.buffer import RolloutBuffer
     from vecpg.rollout.collector import Collector
+    from vecpg.rollout.device_buffer import DeviceBuffer
     from vecpg.runs.export import export
     from vecpg.runs.plotting.comparison import plot
     from vecpg.trainer.evaluation import Evaluation, evaluate
@@ -25,6 +26,7 @@ __version__ = "0.2.0.dev0"
 __all__ = [
     "Collector",
     "CompiledEnv",
+    "DeviceBuffer",
     "DivergenceError",
     "EnvError",
     "Evaluation",
@@ -52,6 +54,7 @@ __all__ = [
 _MODULES = {
     "Collector": "rollout.collector",
     "CompiledEnv": "envs.compiled",
+    "DeviceBuffer": "rollout.device_buffer",
     "Evaluation": "trainer.evaluation",
     "Learner": "algorithms.learner",
     "Policy": "policy.policy",
@@ -68,12 +71,16 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> object:
+def _import(name: str) -> object:
     if name in ("returns", "wrappers"):
         return import_module(f"vecpg.{name}")
     if name in _MODULES:
         return getattr(import_module(f"vecpg.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'vecpg' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelled name
+    __getattr__ = _import
 
 
 def __dir__() -> list[str]:

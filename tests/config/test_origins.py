@@ -1,6 +1,7 @@
 """Each value knows where it came from, and what `auto` chose is chosen again for another job."""
 
 import typing
+from pathlib import Path
 
 import pytest
 from helpers import train, trainer
@@ -12,6 +13,7 @@ from vecpg.config import defaults, toml_file
 from vecpg.config.keywords import Keywords
 from vecpg.config.options import OPTIONS
 from vecpg.config.origins import Origin
+from vecpg.runs.folder import read_summary
 
 
 def test_the_origin_of_each_value(tmp_path):
@@ -62,3 +64,37 @@ def test_a_command_reads_its_file_once_and_resolves_twice(monkeypatch, tmp_path)
 
 def test_editors_know_every_option():
     assert typing.get_type_hints(Keywords).keys() ^ OPTIONS.keys() == {"num_seeds", "no_preset"}
+
+
+def test_an_edit_to_a_runs_config_is_the_users_choice():
+    file = train(probe, total_timesteps=32).run_dir / "config.toml"
+    file.write_text(file.read_text().replace('engine = "compiled"', 'engine = "torch"', 1))
+    with trainer(probe, config=file) as run:
+        assert run.config.engine == "torch"
+
+
+def test_torch_code_makes_auto_choose_again():
+    folder = train("CartPole-v1", total_timesteps=32).run_dir
+    with trainer(None, config=folder, extra_loss=lambda policy, batch: batch.values) as run:
+        assert (run.config.engine, run.config.vectorization) == ("torch", "native")
+
+
+@pytest.mark.parametrize(
+    ("stored", "path"),
+    [
+        ("vectorization = 'workers'", "workers"),
+        ("vectorization = 'native'\nautoreset = 'next-step'", "compiled"),
+    ],
+)
+def test_a_format_1_config_with_another_env(stored, path, tmp_path):
+    (tmp_path / "old.toml").write_text(f"format_version = 1\n{stored}")
+    with trainer("CartPole-v1", config="old.toml") as run:
+        assert run.config.vectorization == path
+
+
+def test_seeds_resume_again_after_a_change_of_engine():
+    train("CartPole-v1", num_seeds=2, cores=1, total_timesteps=32, run_dir="run")
+    train(None, resume="run", engine="torch", total_timesteps=64)
+    assert toml_file.read_options(Path("run"))["vectorization"] != "compiled"
+    train(None, resume="run", total_timesteps=96)
+    assert read_summary(Path("run"))["steps"] == 2 * 96

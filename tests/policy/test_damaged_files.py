@@ -205,7 +205,7 @@ def test_a_run_with_a_randomly_damaged_file_works_or_is_refused(intact_run, name
             with suppress(vecpg.InputError):
                 policy = vecpg.load(run)
                 observation, _ = Varied().reset(seed=0)
-                mask = np.ones(policy.action_codec.logits)
+                mask = np.ones(policy.action_codec.num_logits)
                 assert policy.act(observation, mask=mask, steps_left=1) in policy.action_space
             with suppress(vecpg.InputError, vecpg.DivergenceError):
                 train(Varied, init_from=run, total_timesteps=1, run_dir=Path(folder, "new"))

@@ -1,5 +1,7 @@
 """A vector env gives the same rows, statistics and errors with tensors as with arrays."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -77,8 +79,8 @@ FLAGS = np.array([[1, 0, 0, 1], [0, 1, 1, 1], [1, 1, 1, 0]])
 
 @pytest.mark.parametrize(
     "masks",
-    [FLAGS, list(FLAGS), (FLAGS[:, :2], None, (FLAGS[:, 2:],))],
-    ids=["flat", "one for each env", "nested"],
+    [FLAGS, list(FLAGS), (FLAGS[:, :2], None, (FLAGS[:, 2:],)), [FLAGS[:, :2], FLAGS[:, 2:]]],
+    ids=["flat", "one for each env", "nested", "a list of parts"],
 )
 def test_masks_in_each_form(device, masks):
     space = Tuple([Discrete(2), Box(-1, 1, (1,)), Tuple([Discrete(2)])])
@@ -101,8 +103,11 @@ def test_a_large_running_return_does_not_round_away_one_that_ended(device):
         {"cost": np.array([1.5, 9, 2.5], object), "log": {"won": np.array(1.0)}},
         [{"cost": np.array(cost), "log": {"won": 1}} for cost in (1, 9, 3)],
         {"final_info": np.array([{"cost": 1}, None, {"cost": 3, "log": {"won": True}}])},
+        {"cost": np.array([1, 9, 3]), "log": {"won": 1}, "final_info": None, "ids": [4, 5, 6]},
+        {"cost": np.array([2, 9, 7]), "_cost": np.array([[1.0], [1], [0]]), "log": {"won": 1}},
+        {"cost": 2, "log": {"won": 1}, "final_info": {}, "foreign": SimpleNamespace(dtype="odd")},
     ],
-    ids=["batches", "objects", "one for each env", "final_info"],
+    ids=["batches", "objects", "one for each env", "final_info", "unused", "flags", "foreign"],
 )
 def test_infos_in_each_form(device, infos):
     ends = {"terminated": np.array([True, False, True]), "infos": infos}

@@ -68,7 +68,7 @@ class AdvantageEstimator:
     ) -> Variances[Scalar]:
         """Put flat estimates into the networks' units, in place. Returns their former variances."""
         config, batch = self._config, backend.batch_moments
-        batch.merge(targets[:, None], backend.valid)
+        batch.merge(targets[:, None], backend.valid)  # which replaces what it held before
         target_variance = copy_of(batch.variance)[0]
         # The head has to follow a change of units, so a frozen one keeps them.
         if config.norm_reward and all(weights.requires_grad for weights in self._value_head):

@@ -33,7 +33,7 @@ class Variances(NamedTuple, Generic[ScalarT]):
 
 
 class Backend(ABC, Generic[ArrayT]):
-    """Works on one rollout at a time, from `open` to `read`."""
+    """Works on one rollout at a time, from `begin_update` to `finish_update`."""
 
     valid: ArrayT  # selects the valid rows, as `RunningMoments.merge` takes them
     num_valid: float  # over all ranks; infinite where finding out would wait for a device
@@ -58,7 +58,7 @@ class Backend(ABC, Generic[ArrayT]):
         self.batch_moments: RunningMoments[ArrayT] = self._moments_of(Normaliser(1), 0.0)
 
     @abstractmethod
-    def open(self, buffer: RolloutBuffer) -> RolloutBuffer:
+    def begin_update(self, buffer: RolloutBuffer) -> RolloutBuffer:
         """Check a rollout, and return it or its copy on the device."""
 
     @abstractmethod
@@ -79,14 +79,14 @@ class Backend(ABC, Generic[ArrayT]):
             yield plan._replace(span=span, stride=buffer.num_envs) if span > 1 else plan
 
     @abstractmethod
-    def read(
+    def finish_update(
         self, totals: ArrayT, shifts: ShiftSquares[Scalar], variances: Variances[Scalar]
     ) -> tuple[list[float], ShiftSquares[float], Variances[float]]:
         """End an update: its results as floats, with `totals` and `shifts` summed over ranks."""
 
     @abstractmethod
     def store_statistics(self) -> None:
-        """Bring the policy's normalisers up to date, in an update that ends without `read`."""
+        """Bring the policy's normalisers up to date, in an update that ends early."""
 
     @abstractmethod
     def _moments_of(

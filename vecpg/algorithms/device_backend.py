@@ -22,7 +22,7 @@ from vecpg.system.distributed import ProcessGroup
 
 
 class DeviceBackend(Backend[Tensor]):
-    """It works on copies of the policy's statistics, which `open` uploads and `read` returns."""
+    """The normalisers have copies on the device, which are read back as an update finishes."""
 
     _engine: TorchEngine
 
@@ -39,7 +39,7 @@ class DeviceBackend(Backend[Tensor]):
         self._mirror: DeviceBuffer | None = None  # for rollouts that were collected on the host
         super().__init__(policy, config, engine, planner, process_group)
 
-    def open(self, buffer: RolloutBuffer) -> RolloutBuffer:
+    def begin_update(self, buffer: RolloutBuffer) -> RolloutBuffer:
         if isinstance(buffer, DeviceBuffer):
             self.num_valid = math.inf
         else:
@@ -68,7 +68,7 @@ class DeviceBackend(Backend[Tensor]):
             values = for_all_rows.index_copy_(0, on_device(rows, self._device), values)
         return values.reshape(buffer.valid.shape)
 
-    def read(
+    def finish_update(
         self, totals: Tensor, shifts: ShiftSquares[Scalar], variances: Variances[Scalar]
     ) -> tuple[list[float], ShiftSquares[float], Variances[float]]:
         sums = torch.cat([totals, *map(self._as_vector, shifts)])

@@ -12,7 +12,7 @@ from vecpg.rollout.buffer import RolloutBuffer, flat
 
 
 class HostBackend(Backend[np.ndarray]):
-    def open(self, buffer: RolloutBuffer) -> RolloutBuffer:
+    def begin_update(self, buffer: RolloutBuffer) -> RolloutBuffer:
         self._rows_with_values, num_valid = buffer.checked_rows()
         self.valid = self._rows_with_values[:num_valid]
         self.num_valid = self._sum_over_ranks(num_valid)
@@ -27,7 +27,7 @@ class HostBackend(Backend[np.ndarray]):
             return np.empty(0, np.float32)
         return self._critic(observations, np.arange(len(observations), dtype=np.int32))
 
-    def read(
+    def finish_update(
         self, totals: Doubles, shifts: ShiftSquares[Scalar], variances: Variances[Scalar]
     ) -> tuple[list[float], ShiftSquares[float], Variances[float]]:
         sums = totals.tolist() + list(shifts)

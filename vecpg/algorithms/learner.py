@@ -128,14 +128,18 @@ class Learner:
         with self._engine.holding_weights():
             started = time.perf_counter()
             backend = self._backend_for(buffer)
-            buffer = backend.open(buffer)
+            buffer = backend.begin_update(buffer)
             if not backend.num_valid:
                 return None
             observations = flat(buffer.observations)
 
             # New networks ignore their input, so the first rollout is on-policy under any scaling.
-            is_first = self._normalises and self._start_statistics(backend, observations)
-            if is_first and {"actor", "critic"}.intersection(self.policy.user_modules):
+            statistics_just_started = self._normalises and self._start_statistics(
+                backend, observations
+            )
+            if statistics_just_started and {"actor", "critic"}.intersection(
+                self.policy.user_modules
+            ):
                 backend.store_statistics()
                 self._recentre_observations()
                 return None  # a user's networks do not ignore their input
@@ -157,9 +161,9 @@ class Learner:
             self._limit_std()
 
             # Observation statistics change last: the update had to see the inputs that acting saw.
-            if self._normalises and not is_first:
+            if self._normalises and not statistics_just_started:
                 backend.observation_moments.merge(observations, backend.valid)
-            totals, shifts, variances = backend.read(totals, shifts, variances)
+            totals, shifts, variances = backend.finish_update(totals, shifts, variances)
             self._recentre_observations()
 
             losses = mean_losses(totals, variances, self.config.update_epochs, self._has_extra_loss)
@@ -180,7 +184,7 @@ class Learner:
         """
         backend = self._backend_for(buffer)
         with self.holding_weights():
-            estimates, _ = self._estimator.estimate(backend, backend.open(buffer))
+            estimates, _ = self._estimator.estimate(backend, backend.begin_update(buffer))
         return estimates
 
     def lr_fraction(self, progress: float) -> float:

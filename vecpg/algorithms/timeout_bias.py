@@ -82,8 +82,10 @@ def squared_shifts(
     That moves the target k steps earlier by gamma * difference * (gamma * gae_lambda) ** k.
     """
     decay = (gamma * gae_lambda) ** 2
-    reach = steps if decay == 1 else (1 - decay**steps) / (1 - decay)  # the sum of decay ** k
-    return reach * (gamma * final_value) ** 2, reach * (gamma * (value - final_value)) ** 2
+    sum_of_decays = steps if decay == 1 else (1 - decay**steps) / (1 - decay)
+    return sum_of_decays * (gamma * final_value) ** 2, sum_of_decays * (
+        gamma * (value - final_value)
+    ) ** 2
 
 
 _squared_shifts = inlined(squared_shifts)

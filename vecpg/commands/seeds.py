@@ -8,6 +8,7 @@ from pathlib import Path
 from vecpg.commands.parallel_runs import ParallelRuns
 from vecpg.config.defaults import resolve
 from vecpg.config.options import Config, Role, check_option, options_with
+from vecpg.config.origins import Origin, Settings
 from vecpg.config.toml_file import read_options
 from vecpg.envs.adapters.other_libraries import is_batched
 from vecpg.envs.source import EnvSource
@@ -69,14 +70,14 @@ class _SeedMonitor:
         self._folder, self._seed_folders = folder, seed_folders
         left_to_auto = {name for name, value in job.settings.items() if value == "auto"}
         settings = job.settings.without(options_with(Role.UNSTORED) | left_to_auto)
-        self._settings = settings.overridden_by({"seed": config.seed, "cores": config.cores})
+        self._given = settings.overridden_by({"seed": config.seed, "cores": config.cores})
         self._total_steps = config.total_timesteps * len(seed_folders)
         self.console = Console(self._total_steps, config.quiet)
         self.remarks: list[str] = []
         self._last_lines: dict[Path, dict[str, float]] = {}  # of each seed's metrics
         self._started: float | None = None
         if folder.is_new:
-            folder.write_config(self._settings)
+            folder.write_config(self._given)
 
     def poll(self) -> None:
         for folder in self._seed_folders:
@@ -117,19 +118,24 @@ class _SeedMonitor:
             )
         earlier = read_summary(folder.path)
         if any(earlier.get(key) != summary[key] for key in ("steps", "eval_returns")):
-            folder.write_config(self._settings)
+            folder.write_config(self._settings_of(self._seed_folders[0]))
             folder.write_summary(summary)
             if config.curves:
                 title = f"{self._env_name}, {config.algo}, {len(returns)} seeds"
                 draw_curves(folder.path, title, self._seed_folders)
         self.console.print(f"Saved to {folder.display_path}")
 
-    def _introduce(self, seed_folder: Path) -> None:
+    def _settings_of(self, seed_folder: Path) -> Settings:
         """Only a seed that has started knows what the defaults and `auto` came to."""
-        self._settings = read_options(seed_folder).overridden_by(self._settings)
+        return read_options(seed_folder).overridden_by(
+            self._given.without(self._given.names_from(Origin.AUTO))
+        )
+
+    def _introduce(self, seed_folder: Path) -> None:
+        settings = self._settings_of(seed_folder)
         is_done = read_summary(self._folder.path).get("steps", 0) >= self._total_steps
         if not is_done:  # a run that is done stays as it is
-            self._folder.write_config(self._settings)
-        self._config = replace(self._config, **self._settings, device_reason=None)
+            self._folder.write_config(settings)
+        self._config = replace(self._config, **settings, device_reason=None)
         self.console.print(headline(self._env_name, self._config, self.remarks))
         self.console.open_bar(0)

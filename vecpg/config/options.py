@@ -28,7 +28,7 @@ class Role(Flag):
     SAMPLING = auto()  # says how the envs are stepped
     POLICY = auto()  # an argument of `Policy`
     LEARNER = auto()  # an argument of `Learner`
-    AUTO = auto()  # vecpg chooses it for the job, unless it is given
+    CHOSEN = auto()  # vecpg chooses it for the job, unless it is given
     STEERS_AUTO = auto()  # when it changes, those choices are made afresh
     INHERITED = auto()  # --init-from takes it from the earlier run, unless it is given
     RESUMABLE = auto()  # may change when a run is resumed
@@ -82,16 +82,16 @@ class Config:
         "env", Role.LEARNER | Role.RESUMABLE,
         16, whole(1, MAX_ENVS), "envs that are stepped together; under torchrun, per rank")
     vectorization: str = _option(
-        "env", Role.SAMPLING | Role.AUTO | Role.RESUMABLE,
+        "env", Role.SAMPLING | Role.CHOSEN | Role.RESUMABLE,
         "auto", one_of("auto", "sync", "async", "native", "workers", "compiled"),
         "how the envs are stepped; auto takes the fastest way that is valid")
     autoreset: str | None = _option(
-        "env", Role.SAMPLING | Role.AUTO | Role.STEERS_AUTO | Role.RESUMABLE,
+        "env", Role.SAMPLING | Role.CHOSEN | Role.STEERS_AUTO | Role.RESUMABLE,
         None, one_of(*AUTORESETS),
         "the mode that sync and async envs are built in (default: same-step), or the mode of a "
         "vector env that states none")
     num_workers: int | None = _option(
-        "env", Role.SAMPLING | Role.AUTO | Role.RESUMABLE,
+        "env", Role.SAMPLING | Role.CHOSEN | Role.RESUMABLE,
         None, whole(0, 256),
         "worker processes (default: one per core); more help when an env's steps mostly wait, "
         "and 0 runs a worker's loop in this process")
@@ -200,11 +200,11 @@ class Config:
         "network", Role.POLICY,
         None, several(kinds.KEY, 10_000), "those that the critic sees (default: all)")
     engine: str = _option(
-        "network", Role.LEARNER | Role.AUTO | Role.STEERS_AUTO | Role.RESUMABLE,
+        "network", Role.LEARNER | Role.CHOSEN | Role.STEERS_AUTO | Role.RESUMABLE,
         "auto", one_of("auto", "torch", "compiled"),
         "what does the networks' arithmetic; auto is compiled for plain MLPs on the CPU")
     device: str = _option(
-        "network", Role.LEARNER | Role.AUTO | Role.STEERS_AUTO | Role.RESUMABLE,
+        "network", Role.LEARNER | Role.CHOSEN | Role.STEERS_AUTO | Role.RESUMABLE,
         "auto",
         matching(r"auto|cpu|cuda(:\d{1,2})?", "auto, cpu, cuda or cuda:N", "{auto,cpu,cuda}"),
         "where the networks run; auto takes what is faster for the job, and says why")
@@ -298,10 +298,12 @@ class Config:
     def from_settings(cls, settings: Settings) -> "Config":
         """Takes the values as they are, and fills in none."""
         left_to_auto = [
-            name for name in options_with(Role.AUTO) if settings.get(name, "auto") == "auto"
+            name for name in options_with(Role.CHOSEN) if settings.get(name, "auto") == "auto"
         ]
         origins = settings.origins | dict.fromkeys(left_to_auto, Origin.AUTO)
-        auto_sampling = origins["vectorization"] is origins["num_workers"] is Origin.AUTO
+        auto_sampling = all(
+            origins[name] is Origin.AUTO for name in ("vectorization", "num_workers")
+        )
         return cls(**settings, origins=origins, auto_sampling=auto_sampling)
 
     @property

@@ -1,11 +1,11 @@
 """Option values together with where each one came from."""
 
 from collections.abc import Collection, Mapping
-from enum import Enum, auto
+from enum import StrEnum, auto
 from typing import Any
 
 
-class Origin(Enum):
+class Origin(StrEnum):
     DEFAULT = auto()  # the algorithm's
     PRESET = auto()
     FILE = auto()  # a config file, or the stored run that this one resumes or starts from

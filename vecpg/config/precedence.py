@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from vecpg.config.algorithms import algorithms_taking
 from vecpg.config.options import OPTIONS, POLICY_OPTIONS, Role, check_options, flag, options_with
@@ -19,44 +20,39 @@ from vecpg.system.run_files import CONFIG_FILE, POLICY_FILE, holds_run, seed_fol
 DEFAULT_ENV = "CartPole-v1"
 
 
-def merge_sources(given: Settings, python_env: object, process_group: ProcessGroup) -> Settings:
-    """Put the caller's options on top of the files that they name, which only rank 0 needs.
+class FromPython(NamedTuple):
+    """What a job has beside its options. No file can tell whether it is the same as before."""
 
-    `python_env` is the env if that was not given by its id, and otherwise None.
-    """
+    env: object = None  # None if the env is given by its id
+    has_torch_code: bool = False
+
+
+def merge_sources(given: Settings, python: FromPython, process_group: ProcessGroup) -> Settings:
+    """Put the caller's options on top of the files that they name, which only rank 0 needs."""
     if "config" in given:
         read = partial(read_options, Path(given["config"]), needs_env=True)
-        given = _override(process_group.on_rank_zero(read), given.without({"config"}), python_env)
+        given = _override(process_group.on_rank_zero(read), given.without({"config"}), python)
     stored = (
         process_group.on_rank_zero(partial(_run_to_resume, given)) if given.get("resume") else None
     )
     if stored is not None:
-        given = _resume(stored, given, python_env)
+        given = _resume(stored, given, python)
     elif "init_from" in given:
-        given = _start_from_policy(given, python_env, process_group)
+        given = _start_from_policy(given, python, process_group)
     if isinstance(given.get("resume"), str):
         given = given.overridden_by({"run_dir": given["resume"], "resume": True})
     require_stored(given)
-    if python_env is None:
+    if python.env is None:
         given = Settings({"env_id": DEFAULT_ENV}, Origin.DEFAULT).overridden_by(given)
     return given
 
 
-def _override(stored: Settings, given: Settings, python_env: object) -> Settings:
+def _override(stored: Settings, given: Settings, python: FromPython) -> Settings:
     """`given` on top of `stored`, without the stored values that it outdates."""
     changed = {name for name in given if given[name] != stored.get(name, OPTIONS[name].default)}
-    chosen_by_auto, sampling = set(stored.names_from(Origin.AUTO)), options_with(Role.SAMPLING)
-    outdated: set[str] = set()
-    if python_env is not None:
+    outdated = _outdated_choices(stored, given, changed, python)
+    if python.env is not None:
         outdated.add("env_id")
-    if python_env is not None or changed & options_with(Role.STEERS_AUTO):
-        outdated |= chosen_by_auto
-    if path_options := given.keys() & {"vectorization", "num_workers"}:
-        outdated |= sampling if changed & path_options else sampling & chosen_by_auto
-    if hasattr(python_env, "step") and not callable(python_env):  # a vector env that is made
-        outdated |= {"num_envs", "vectorization", "num_workers"}
-        if "autoreset_mode" in getattr(python_env, "metadata", {}):
-            outdated.add("autoreset")
     if "algo" in changed:
         outdated |= {name for name in stored if given["algo"] not in algorithms_taking(name)}
     if "whole_episodes" in changed:
@@ -66,6 +62,27 @@ def _override(stored: Settings, given: Settings, python_env: object) -> Settings
     if given.get("device") == "cpu":
         outdated.add("cuda_graphs")
     return stored.without(outdated).overridden_by(given)
+
+
+def _outdated_choices(
+    stored: Settings, given: Settings, changed: set[str], python: FromPython
+) -> set[str]:
+    """Those stored choices of sampling, engine and device that are to be made afresh."""
+    by_auto, sampling = set(stored.names_from(Origin.AUTO)), options_with(Role.SAMPLING)
+    path, outdated = stored.get("vectorization"), set()
+    if python.env is not None or python.has_torch_code or changed & options_with(Role.STEERS_AUTO):
+        outdated |= by_auto - sampling if path == "workers" else by_auto  # workers suit any job
+    if changed & {"vectorization", "num_workers"}:  # another path takes none of this one's options
+        outdated |= sampling
+    elif given.keys() & {"vectorization", "num_workers"}:  # the same path, but now the caller's
+        outdated |= sampling & by_auto
+    if hasattr(python.env, "step") and not callable(python.env):  # a vector env that is made
+        outdated |= {"num_envs", "vectorization", "num_workers"}
+        if "autoreset_mode" in getattr(python.env, "metadata", {}):
+            outdated.add("autoreset")
+    elif path == "native" and "vectorization" in outdated:
+        outdated.add("autoreset")  # it described that vector env
+    return outdated
 
 
 def _run_to_resume(given: Settings) -> Settings | None:
@@ -89,7 +106,7 @@ def _run_to_resume(given: Settings) -> Settings | None:
     )
 
 
-def _resume(stored: Settings, given: Settings, python_env: object) -> Settings:
+def _resume(stored: Settings, given: Settings, python: FromPython) -> Settings:
     unset = {name: None for name, option in OPTIONS.items() if option.default is None}
     fixed = {
         name: value
@@ -100,23 +117,22 @@ def _resume(stored: Settings, given: Settings, python_env: object) -> Settings:
     _refuse_changes(fixed, given, "a resumed run keeps it; --init-from starts a new one")
     # The run may have moved to a machine with fewer cores, or without a GPU.
     if stored.get("cores", 0) > usable_cores() // local_rank()[1]:
-        stored = stored.without(
-            {"cores", "num_workers"} if stored.get("num_workers") else {"cores"}
-        )
+        by_auto = {"num_workers"}.intersection(stored.names_from(Origin.AUTO))
+        stored = stored.without({"cores", *by_auto})
     if stored.get("device", "cpu").startswith("cuda") and not gpu_count():
         given = Settings({"device": "cpu"}, Origin.AUTO).overridden_by(given)
     if given.get("total_timesteps", 0) > stored.get("total_timesteps", math.inf):
         stored = stored.without({"target_return"})  # which would end the longer run at once
-    return _override(stored, given, python_env)
+    return _override(stored, given, python)
 
 
 def _start_from_policy(
-    given: Settings, python_env: object, process_group: ProcessGroup
+    given: Settings, python: FromPython, process_group: ProcessGroup
 ) -> Settings:
     path = Path(given["init_from"]).expanduser()
     network, task = process_group.on_rank_zero(partial(_network_and_task, path))
     _refuse_changes(network, given, "--init-from takes the network as it is")
-    if python_env is not None or given.get("env_id", task.get("env_id")) != task.get("env_id"):
+    if python.env is not None or given.get("env_id", task.get("env_id")) != task.get("env_id"):
         task = task.without(options_with(Role.ENV))
     return network.overridden_by(task).overridden_by(given)
 

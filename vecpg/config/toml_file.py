@@ -19,7 +19,7 @@ _MAX_BYTES = 1 << 24
 _KWARGS = ("env_kwargs", "eval_env_kwargs")
 _WRAPPERS = ("wrappers", "eval_wrappers")
 _LITERAL = "python_literal"  # the one key of a table that stands for a value TOML cannot hold
-_CHOSEN_BY_AUTO = "chosen_by_auto"  # lists the options whose values vecpg chose
+_CHOSEN_BY_AUTO = "chosen_by_auto"  # a table that repeats the values that vecpg chose
 
 
 class Unstored(str):
@@ -29,7 +29,7 @@ class Unstored(str):
 def write_options(path: Path, options: Mapping[str, object]) -> None:
     table: dict[str, object] = {"format_version": FORMAT_VERSION}
     if isinstance(options, Settings) and (chosen := options.names_from(Origin.AUTO)):
-        table[_CHOSEN_BY_AUTO] = chosen
+        table[_CHOSEN_BY_AUTO] = dict(options.only(chosen))
     with atomic_write(path, durable=True) as file:
         tomli_w.dump(table | storable(options), file)
 
@@ -54,14 +54,18 @@ def read_options(path: Path, needs_env: bool = False) -> Settings:
     table = _read_table(path)
     unstored_env = {"env_id": Unstored("env")} if needs_env and "format_version" in table else {}
     migrate_options(checked_version(table.pop("format_version", FORMAT_VERSION), path), table)
-    chosen_by_auto = table.pop(_CHOSEN_BY_AUTO, [])
-    if not isinstance(chosen_by_auto, list):
-        raise InputError(f"{path}: {_CHOSEN_BY_AUTO} must be a list of options")
+    chosen_by_auto = table.pop(_CHOSEN_BY_AUTO, {})
+    if not isinstance(chosen_by_auto, dict):
+        raise InputError(f"{path}: {_CHOSEN_BY_AUTO} must be a table of options")
     try:
         options = unstored_env | _checked(_flattened(table))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    origins = {name: Origin.AUTO if name in chosen_by_auto else Origin.FILE for name in options}
+    # A value that someone has edited since is their own choice.
+    origins = {
+        name: Origin.AUTO if chosen_by_auto.get(name) == value else Origin.FILE
+        for name, value in options.items()
+    }
     return Settings(options, origins)
 
 

@@ -22,8 +22,9 @@ class ActionCodec:
     """Converts the actor's samples to actions, and masks to rows of flags.
 
     A sample is a row of `size` numbers: an index for each discrete choice, and then the continuous
-    numbers in units of their bounds. The actor has `outputs`: first the `logits` of all choices,
-    as many for each as `groups` says, and then the means.
+    The actor has `num_outputs`: first `num_logits` logits, which `choice_sizes` divides among the
+    choices, and then the means.
+    as many for each as `choice_sizes` says, and then the means.
     """
 
     def __init__(self, space: Space[object]) -> None:
@@ -46,9 +47,9 @@ class ActionCodec:
         self.parts = [(leaf, columns[leaf.path]) for leaf in all_leaves]
         self.units = np.hstack(units)  # rows: centre, radius, low, high
         counts = [count for leaf in self._discrete for count in choices(leaf.space)[0]]
-        self.groups = np.array(counts, np.int64)
-        self.logits = int(sum(counts))
-        self.outputs = self.logits + self.size - len(self.groups)
+        self.choice_sizes = np.array(counts, np.int64)
+        self.num_logits = int(sum(counts))
+        self.num_outputs = self.num_logits + self.size - len(self.choice_sizes)
         _, _, low, high = self.units[:, len(counts) :]  # of each continuous number
         self.is_bounded = np.maximum(abs(low), abs(high)) < _UNBOUNDED
         self.is_one_choice = isinstance(space, Discrete)
@@ -57,7 +58,7 @@ class ActionCodec:
 
     def draw_noise(self, rng: np.random.Generator, noise: NDArray[np.float32]) -> None:
         """Fill `noise` with what an actor turns into samples: uniform for choices, else normal."""
-        count = len(self.groups)
+        count = len(self.choice_sizes)
         draw = rng.random if count == self.size else rng.standard_normal
         draw(dtype=np.float32, out=noise)
         if 0 < count < self.size:
@@ -84,7 +85,8 @@ class ActionCodec:
     def flat_masks(self, masks: Any, count: int) -> NDArray[np.bool_]:
         """[count, logits] flags. A mask is flat, or nested as the action space is.
 
-        A list or an array has a mask for each env; a dict or a tuple has batches at its leaves.
+        An array, or a list of `count`, has a mask for each env. A dict, a tuple or another list has
+        batches at its leaves.
         """
         try:
             return self._flat_masks(masks, count)
@@ -102,12 +104,12 @@ class ActionCodec:
 
     def bad_mask(self) -> BadEnvOutput:
         return BadEnvOutput(
-            f"a mask that does not have a flag for each of the {self.logits} discrete choices "
+            f"a mask that does not have a flag for each of the {self.num_logits} discrete choices "
             f"in {self.space}"
         )
 
     def _flat_masks(self, masks: Any, count: int) -> NDArray[np.bool_]:
-        if isinstance(masks, Mapping | tuple):
+        if isinstance(masks, Mapping | tuple) or (isinstance(masks, list) and len(masks) != count):
             flags = self._joined(masks, count)
         elif getattr(masks, "dtype", "O") != "O":  # one array of numbers
             flags = np.array(masks, bool)
@@ -115,7 +117,7 @@ class ActionCodec:
             flags = np.array(list(masks), bool)
         else:
             flags = np.vstack([self._joined(mask, 1) for mask in masks])
-        return flags.reshape(count, self.logits)
+        return flags.reshape(count, self.num_logits)
 
     def _joined(self, mask: object, count: int) -> NDArray[np.bool_]:
         flags = [np.asarray(leaf, bool).reshape(count, -1) for leaf in self.mask_leaves(mask)]
@@ -135,13 +137,15 @@ class ActionCodec:
         """A valid action for each of `count` envs."""
         samples = np.zeros((count, self.size), np.float32)
         if flags is not None:
-            for choice, allowed in enumerate(np.split(flags, self.groups.cumsum()[:-1], 1)):
+            for choice, allowed in enumerate(np.split(flags, self.choice_sizes.cumsum()[:-1], 1)):
                 samples[:, choice] = allowed.argmax(1)
         return self.decode(samples)
 
     def allows_something(self, flags: np.ndarray) -> np.ndarray:
         """For each row of flags: whether every choice has an option left."""
-        has_option = np.logical_or.reduceat(flags > 0, self.groups.cumsum() - self.groups, 1)
+        has_option = np.logical_or.reduceat(
+            flags > 0, self.choice_sizes.cumsum() - self.choice_sizes, 1
+        )
         return np.logical_and.reduce(has_option, 1)
 
 

@@ -18,7 +18,7 @@ FINAL_KEYS = "final_obs", "final_observation", "terminal_observation"
 TIMEOUT_KEYS = "is_timeout", "time_outs", "TimeLimit.truncated"
 MAPPINGS = dict, Mapping  # isinstance is far quicker for the first
 
-_NOT_METRICS = {MASK_KEY, *FINAL_KEYS, *TIMEOUT_KEYS, "final_info", "env_id", "players"}
+NOT_METRICS = {MASK_KEY, *FINAL_KEYS, *TIMEOUT_KEYS, "final_info", "env_id", "players"}
 _MAX_METRICS = 100
 _SEQUENCES = list, tuple, np.ndarray
 
@@ -34,10 +34,16 @@ def info_entry(infos: Infos, *keys: str) -> Any:
     return None
 
 
+def final_infos_in(infos: Info) -> Infos | None:
+    """The infos of the steps that ended episodes, where a same-step vector env keeps them apart."""
+    final_infos = infos.get("final_info")
+    return final_infos if final_infos is not None and len(final_infos) else None
+
+
 def metric_entries(info: Info, prefix: str = "") -> Iterator[tuple[str, Any, np.ndarray | None]]:
     """The entries that may be metrics, as (name, value, flags of the envs that set it or None)."""
     for key, value in info.items():
-        if key in _NOT_METRICS or str(key).startswith("_"):
+        if key in NOT_METRICS or str(key).startswith("_"):
             continue
         if isinstance(value, Mapping):
             yield from metric_entries(value, f"{prefix}{key}/")
@@ -73,17 +79,21 @@ class InfoSums(dict[str, tuple[float, float]]):
         """Add a vector env's infos, for the envs that have `ended`."""
         if not isinstance(infos, MAPPINGS):
             for env in ended.nonzero()[0]:
-                self.add_episode(infos[env].get("final_info", infos[env]) or {})
-        elif "final_info" in infos:
-            self.add_batch(infos["final_info"], ended)
+                info = infos[env] or {}
+                self.add_episode(info.get("final_info") or info)
+        elif (final_infos := final_infos_in(infos)) is not None:
+            self.add_batch(final_infos, ended)
         else:
             for name, values, is_set in metric_entries(infos):
-                counted = ended if is_set is None else ended & is_set
-                kind = getattr(values, "dtype", np.dtype(type(values))).kind
-                if kind in NUMERIC_KINDS and np.shape(values) in ((), ended.shape):
+                counted = ended if is_set is None else ended & np.asarray(is_set, bool).ravel()
+                if not isinstance(values, np.ndarray | np.generic | int | float):
+                    continue
+                values = np.asarray(values)
+                if values.dtype.kind in NUMERIC_KINDS and values.shape in ((), ended.shape):
                     counted = counted & np.isfinite(values)
-                    self.add(name, float(np.where(counted, values, 0).sum()), int(counted.sum()))
-                elif isinstance(values, np.ndarray) and values.shape == ended.shape:
+                    total = np.where(counted, values, 0).sum(dtype=np.float64)
+                    self.add(name, float(total), int(counted.sum()))
+                elif values.shape == ended.shape:
                     for value in values[counted]:  # objects, of which some may be numbers
                         self.add_episode({name: value})
 

@@ -113,15 +113,15 @@ class ObservationCodec:
         self.actor = slice(0, self.size)
         self._place([part for part in vectors if not part.for_actor])
         self.critic = slice(critic_start, self.size)
-        self.features = self.size
+        self.num_features = self.size
         self.mask, self.state = self._take(mask_size), self._take(state_size)
         self.mask_size, self.state_size = mask_size, state_size
         self._place([part for part in self.images if not part.is_bytes])
         self.float_columns = self.size
         self._place([part for part in self.images if part.is_bytes])
 
-        self.normalised = np.zeros(self.features, bool)  # one-hot features stay as they are
-        self.high_precision = np.zeros(self.features, bool)
+        self.normalised = np.zeros(self.num_features, bool)  # one-hot features stay as they are
+        self.high_precision = np.zeros(self.num_features, bool)
         self.normalised[self.time] = True
         for part in vectors:
             self.normalised[part.columns] = isinstance(part.space, Box)

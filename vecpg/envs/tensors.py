@@ -26,7 +26,7 @@ class TensorCodec(nn.Module):
         super().__init__()
         self._observations, self._actions = observations, actions
         self.register_buffer("units", torch.tensor(actions.units))
-        self.register_buffer("origin", torch.zeros(observations.features, dtype=torch.float64))
+        self.register_buffer("origin", torch.zeros(observations.num_features, dtype=torch.float64))
         # Values are first cast to their space's dtype, as the host's checks do.
         self._dtypes = {
             part: torch.int64 if part.one_hot else torch_dtype(part.space.dtype)
@@ -65,12 +65,20 @@ class TensorCodec(nn.Module):
             flags = [torch.as_tensor(leaf, device=self.units.device) for leaf in leaves]
             return torch.cat([leaf.reshape(rows, -1) for leaf in flags], 1) != 0
 
+        def is_batch(mask: object) -> bool:
+            return isinstance(mask, Tensor) and mask.dim() == 2 and len(mask) == count
+
         try:
-            if isinstance(masks, list):
-                flags = torch.cat([joined(mask, 1) for mask in masks])
+            # A list has each env's mask, or else a [count, options] batch for each part.
+            if isinstance(masks, list) and not all(
+                is_batch(mask) for mask in masks if mask is not None
+            ):
+                flags = torch.cat(
+                    [joined(mask, 1) for mask, _ in zip(masks, range(count), strict=True)]
+                )
             else:
                 flags = joined(masks, count)
-            return flags.reshape(count, self._actions.logits)
+            return flags.reshape(count, self._actions.num_logits)
         except (RuntimeError, ValueError, TypeError, LookupError) as error:
             raise self._actions.bad_mask() from error
 

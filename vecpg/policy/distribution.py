@@ -20,8 +20,8 @@ class Distribution(nn.Module):
 
     def __init__(self, codec: ActionCodec) -> None:
         super().__init__()
-        sizes = codec.groups
-        self._num_logits, self._num_choices = codec.logits, len(sizes)
+        sizes = codec.choice_sizes
+        self._num_logits, self._num_choices = codec.num_logits, len(sizes)
         self._max_options = int(sizes.max(initial=1))
         self._is_ragged = self._num_choices * self._max_options != self._num_logits
         # Choices with fewer options are padded with an extra logit, which is always masked.

@@ -100,7 +100,7 @@ class Model(nn.Module):
             self.time_limit,
             options.get("actor_keys"),
             options.get("critic_keys"),
-            self.action_codec.logits if masked else 0,
+            self.action_codec.num_logits if masked else 0,
             state_size(memory, options["memory_size"]),
         )
         # On one thread, so that a seed gives the same weights whatever the number of cores.
@@ -119,7 +119,7 @@ class Model(nn.Module):
                 ) from error
         _owners.update({id(tensor): self for tensor in self._user_tensors})
         self.distribution = Distribution(self.action_codec)
-        self.observation_normaliser = ObservationNormaliser(codec.features)
+        self.observation_normaliser = ObservationNormaliser(codec.num_features)
         self.value_normaliser = Normaliser(1)
         weights = sum(parameter.numel() for parameter in self.parameters())
         pixels = sum(part.entries for part in codec.images)
@@ -159,7 +159,7 @@ class Model(nn.Module):
             network(blank_inputs[role])  # checks its output, and sizes any lazy layer
             return network
 
-        outputs, logits = self.action_codec.outputs, self.action_codec.logits
+        outputs, logits = self.action_codec.num_outputs, self.action_codec.num_logits
         self.actor = build("actor", self.hidden_sizes, outputs, outputs - logits)
         self.critic = build("critic", options.get("critic_hidden_sizes", self.hidden_sizes), 1, 0)
         if self.actor.log_std is not None:
@@ -283,7 +283,7 @@ def min_weights(
     actor_inputs = 1 if "encoder" in roles else codec.actor.stop
     shares_features = "encoder" in roles or has_memory
     critic_inputs = 1 if shares_features else codec.critic.stop - codec.critic.start
-    weights = codec.features  # the normaliser's
+    weights = codec.num_features  # the normaliser's
     if has_memory:
         weights += 3 * options["memory_size"] * (options["memory_size"] + actor_inputs)
         actor_inputs = options["memory_size"]

@@ -264,7 +264,7 @@ class Policy(Model):
             masks = self.action_codec.flat_masks([mask] if is_single else mask, count)
         except BadEnvOutput as error:
             raise InputError(f"got {error}") from None
-        if not self.action_codec.logits or not self.action_codec.allows_something(masks).all():
+        if not self.action_codec.num_logits or not self.action_codec.allows_something(masks).all():
             raise InputError("the mask allows no action")
         return masks
 

@@ -53,7 +53,7 @@ def _typical_features(model: Model) -> np.ndarray:
     rng = np.random.default_rng(0)
     mean, scale, limit = model.observation_normaliser.mean_scale_limit.numpy()
     origin = model.observation_normaliser.origin.numpy()
-    raw = origin + mean + 1.5 * rng.standard_normal((_ROWS, codec.features)) / scale
+    raw = origin + mean + 1.5 * rng.standard_normal((_ROWS, codec.num_features)) / scale
     for part in codec.parts:
         if part.image_axes:
             continue
@@ -77,7 +77,7 @@ def _outputs(model: Model, features: np.ndarray) -> dict[str, np.ndarray]:
     """
     codec = model.observation_codec
     rows = np.zeros((_ROWS, codec.size), np.float32)
-    rows[:, : codec.features] = features
+    rows[:, : codec.num_features] = features
     for part in codec.images:
         pixels = part.cells(rows)
         pattern = np.arange(pixels.size).reshape(pixels.shape) * 37 % 256

@@ -148,12 +148,12 @@ def _read_architecture(archive: Archive, file: Path) -> _Architecture:
             size = sum(flat_size(leaf.space) for leaf in used)
             require_valid(size <= max_space_size, "the size of a space")
         actions = ActionCodec(action_space)
-        padded_logits = len(actions.groups) * int(actions.groups.max(initial=0))
+        padded_logits = len(actions.choice_sizes) * int(actions.choice_sizes.max(initial=0))
         require_valid(padded_logits <= 16 * max_space_size, "the size of a space")
 
-        mask_size = actions.logits if settings["masked"] else 0
+        mask_size = actions.num_logits if settings["masked"] else 0
         codec = ObservationCodec(observation_space, None, *keys, mask_size)
-        weights = min_weights(codec, actions.outputs, options, roles)
+        weights = min_weights(codec, actions.num_outputs, options, roles)
         require_valid(weights <= stored_size, "the size of its networks")
     return _Architecture(observation_space, action_space, settings)
 

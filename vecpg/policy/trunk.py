@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
     def from_rows(
         cls, codec: ObservationCodec, rows: Tensor, mean_scale_limit: Iterable[Tensor | float]
     ) -> "Inputs":
-        features = rows if codec.features == codec.size else rows[:, : codec.features]
+        features = rows if codec.num_features == codec.size else rows[:, : codec.num_features]
         return cls(
             formulas.normalised(features, *mean_scale_limit),
             {part.leaf.name: part.cells(rows, torch.uint8) for part in codec.images},
@@ -112,7 +112,7 @@ class Trunk(nn.Module):
                 shared, _ = self.memory(shared, inputs.state, steps)
             if not critic:
                 return shared, None
-            columns = slice(codec.actor.stop, codec.features)
+            columns = slice(codec.actor.stop, codec.num_features)
             critic_only = self._concatenate(inputs, columns, self._critic_images, cache)
             return shared, torch.cat([shared, critic_only], 1)
 
@@ -163,7 +163,7 @@ class Trunk(nn.Module):
         self, inputs: Inputs, columns: slice, images: list[ObservationPart], cache: _ImageCache
     ) -> Tensor:
         """These columns of the features, followed by the encodings of these images."""
-        is_every_column = columns.stop - columns.start == self._codec.features
+        is_every_column = columns.stop - columns.start == self._codec.num_features
         features = inputs.features if is_every_column else inputs.features[:, columns]
         if not images:
             return features

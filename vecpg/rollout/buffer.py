@@ -97,7 +97,7 @@ class RolloutBuffer:
         self.actions = allocate((*shape, self.action_codec.size), np.float32)
         self.log_probs, self.rewards = allocate((2, *shape), np.float32)
         self.terminated, self.truncated, self.valid = allocate((3, *shape), np.bool_)
-        self.origin: Origin = allocate((self.observation_codec.features,), np.float64)
+        self.origin: Origin = allocate((self.observation_codec.num_features,), np.float64)
         self.finals = self._no_finals = FinalObservations(
             np.zeros(0, int), np.zeros((0, size), np.float32)
         )

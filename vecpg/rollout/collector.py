@@ -6,6 +6,7 @@ import numpy as np
 
 from vecpg.engines.interface import Actor
 from vecpg.envs.adapters.autoreset import VectorAdapter, adapt
+from vecpg.envs.adapters.other_libraries import is_batched
 from vecpg.envs.group import EnvGroup
 from vecpg.envs.interface import Envs, env_seed
 from vecpg.errors import InputError, time_limit_exceeded
@@ -55,6 +56,8 @@ class Collector:
         longest_episode: int | None = None,
     ) -> None:
         if not isinstance(envs, VectorAdapter | EnvGroup | SelfSamplingEnvs):
+            if not is_batched(envs):
+                raise InputError("a Collector needs a vector env, such as gymnasium.make_vec gives")
             envs = adapt(envs, autoreset)
         observation_space, action_space, _ = envs.description
         expected = buffer.num_envs, buffer.action_codec.space

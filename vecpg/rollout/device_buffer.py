@@ -16,10 +16,16 @@ from vecpg.rollout.buffer import ARRAYS, Allocate, FinalObservations, RolloutBuf
 
 
 class DeviceBuffer(RolloutBuffer):
-    """A buffer on `device`: for envs that live there, or as the copy of a buffer on the host.
+    """A `RolloutBuffer` of tensors, for envs that live on a device.
 
     Envs on a device give a final observation for every row, and `finals.rows` is then None:
     picking out those of the timeouts would mean waiting for the device.
+
+    Args:
+        policy: The policy whose spaces, masks, memory and time left the rows have room for.
+        num_steps: Steps per env in a rollout.
+        num_envs: The number of envs.
+        device: Where the tensors are.
     """
 
     def __init__(
@@ -37,7 +43,7 @@ class DeviceBuffer(RolloutBuffer):
 
     def _make_arrays(self, num_steps: int, allocate: Allocate) -> None:
         super()._make_arrays(num_steps, allocate)
-        self.origin = np.zeros(self.observation_codec.features)  # it changes on the host
+        self.origin = np.zeros(self.observation_codec.num_features)  # it changes on the host
         no_observations = self.zeros((0, self.observation_codec.size), np.float32)
         self.finals = self.finals._replace(observations=no_observations)
         self.finals_error: EnvError | None = None  # set by whoever fills the buffer
@@ -51,7 +57,7 @@ class DeviceBuffer(RolloutBuffer):
             ) from None
 
     def draw_noise(self, rng: np.random.Generator) -> None:
-        choices, seed = len(self.action_codec.groups), int(rng.integers(2**63))
+        choices, seed = len(self.action_codec.choice_sizes), int(rng.integers(2**63))
         generator = None
         if self.device.type != "meta":
             generator = torch.Generator(self.device).manual_seed(seed)

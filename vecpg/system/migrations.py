@@ -26,16 +26,15 @@ def migrate_archive(
 def migrate_options(version: int, options: dict[str, object]) -> None:
     """Update the table of a config.toml, in place."""
     if version < 2:
-        options["chosen_by_auto"] = _possibly_chosen_by_auto(options)
+        chosen = options.keys() & _possibly_chosen_by_auto(options)
+        options["chosen_by_auto"] = {name: options[name] for name in chosen}
 
 
 def _possibly_chosen_by_auto(options: dict[str, object]) -> list[str]:
     """Format 1 did not record who chose a value. Auto's choices are kept only while valid."""
     chosen = ["engine"] if options.get("engine") == "compiled" else []
     path, workers, cores = (options.get(name) for name in ("vectorization", "num_workers", "cores"))
-    is_beyond_auto = isinstance(workers, int) and isinstance(cores, int) and workers > cores
-    if path in ("workers", "compiled", "native") and not is_beyond_auto:
+    has_extra_workers = isinstance(workers, int) and isinstance(cores, int) and workers > cores
+    if path in ("workers", "compiled", "native") and not has_extra_workers:
         chosen += ["vectorization", "num_workers"]
-        if "env_id" in options:  # for a vector env from Python, the user may have declared it
-            chosen.append("autoreset")
     return chosen

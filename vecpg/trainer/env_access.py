@@ -73,17 +73,17 @@ class EnvAccess:
         vars(self).update(_current=current, _changes=changes)
 
     def call(self, name: str, /, *args: object, **kwargs: object) -> tuple[object, ...]:
-        results = self._single_envs().call(name, *args, **kwargs)
+        results = self._envs_with("call").call(name, *args, **kwargs)
         is_command = args or kwargs or all(result is None for result in results)
         if is_command and name not in self._changes.calls:
             self._changes.calls.append(name)
         return results
 
     def get_attr(self, name: str) -> tuple[object, ...]:
-        return self._single_envs().get_attr(name)
+        return self._envs_with("get_attr").get_attr(name)
 
     def set_attr(self, name: str, values: object) -> None:
-        envs = self._single_envs()
+        envs = self._envs_with("set_attr")
         one_per_env(values, envs.num_envs)
         envs.set_attr(name, values)
         self._changes.attributes.pop(name, None)  # to keep them in the order of setting
@@ -106,8 +106,8 @@ class EnvAccess:
             raise AttributeError(name)
         return getattr(self._envs(), name)
 
-    def _single_envs(self) -> Any:
-        if not hasattr(envs := self._envs(), "call"):
+    def _envs_with(self, method: str) -> Any:
+        if not hasattr(envs := self._envs(), method):
             raise InputError(
                 "a native vector env has no single envs to reach. Pass vectorization='workers' or "
                 "'sync'."

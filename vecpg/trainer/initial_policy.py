@@ -38,12 +38,12 @@ def new_policy(
     keys = settings.get("actor_keys"), settings.get("critic_keys")
     observations = ObservationCodec(observation_space, None, *keys)
     traits = JobTraits(
-        images=bool(observations.images), continuous=actions.outputs > actions.logits
+        images=bool(observations.images), continuous=actions.num_outputs > actions.num_logits
     )
     config = Config.from_settings(with_defaults(settings, traits))
     network = {name: getattr(config, name) for name in POLICY_OPTIONS}
 
-    weights = min_weights(observations, actions.outputs, network, code.modules)
+    weights = min_weights(observations, actions.num_outputs, network, code.modules)
     require_memory(
         weights * _BYTES_PER_WEIGHT, f"a network of {weights:,} weights", "--hidden-sizes"
     )
@@ -91,4 +91,4 @@ def _guess_origin(policy: Policy, first_reset: ResetResult, num_envs: int) -> No
         codec.write(first_reset.observations, rows, None)
     except BadEnvOutput as error:
         raise error.in_batch_from(0) from None
-    policy.observation_normaliser.guess_origin(rows[:, : codec.features], codec.high_precision)
+    policy.observation_normaliser.guess_origin(rows[:, : codec.num_features], codec.high_precision)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from vecpg.config.defaults import refuse_ignored
 from vecpg.config.keywords import Keywords
 from vecpg.config.options import Config, check_options
-from vecpg.config.origins import Settings
-from vecpg.config.precedence import merge_sources
+from vecpg.config.origins import Origin, Settings
+from vecpg.config.precedence import FromPython, merge_sources
 from vecpg.errors import InputError
 from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup, join_process_group
 
@@ -41,6 +41,10 @@ class UserCode(NamedTuple):
         modules = {"encoder": self.encoder, "actor": self.actor, "critic": self.critic}
         return {role: module for role, module in modules.items() if module is not None}
 
+    @property
+    def needs_torch(self) -> bool:
+        return bool(self.modules or self.extra_loss)
+
 
 class Job(NamedTuple):
     env: object  # None if the settings have its id
@@ -58,7 +62,7 @@ class Job(NamedTuple):
         given = _with_env(check_options(options), env)
         process_group = join_process_group(given.get("rank_timeout", Config.rank_timeout))
         python_env = None if isinstance(env, str) else env
-        settings = merge_sources(given, python_env, process_group)
+        settings = merge_sources(given, FromPython(python_env, code.needs_torch), process_group)
         refuse_ignored(settings)
         return cls(python_env, settings, code, process_group)
 
@@ -69,7 +73,9 @@ class Job(NamedTuple):
         """With `resume`, add the options of the run in `run_dir`, if there is one yet."""
         if not self.settings.get("resume"):
             return self
-        return self._replace(settings=merge_sources(self.settings, self.env, self.process_group))
+        given = self.settings.without(self.settings.names_from(Origin.AUTO))  # the run has its own
+        python = FromPython(self.env, self.code.needs_torch)
+        return self._replace(settings=merge_sources(given, python, self.process_group))
 
 
 def _with_env(given: Settings, env: object) -> Settings:

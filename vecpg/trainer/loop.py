@@ -19,7 +19,7 @@ def training_loop(run: Run) -> Generator[Report, None, None]:
                     rollout = run.rollouts.collect()
                     with signals.deferred():
                         losses = run.learner.update(rollout, schedule.progress)
-                        run.count_update(losses, signals)
+                        run.finish_update(losses, signals)
                 evaluation = run.evaluator.periodic() if schedule.is_evaluation_due else None
                 with signals.deferred():
                     report = run.report(evaluation)

@@ -27,8 +27,8 @@ class Rollouts:
         self._setup, self._envs, self._actor = setup, setup.envs, actor
         self._schedule, self._clock, self._console = schedule, clock, console
         self._before_pending: Mark | None = None
-        self._committed_steps = 0  # since the last report
-        self.awaits_update = False
+        self._steps_before_pending = 0  # that the collector has counted since the last report
+        self.awaits_update = False  # whether the pending rollout is complete
 
     def start(self) -> list[str]:
         """Start episodes in newly opened envs. Returns the caller's changes that these lack."""
@@ -51,7 +51,7 @@ class Rollouts:
     def collect(self) -> RolloutBuffer:
         started = time.perf_counter()
         self._before_pending = mark = self.collector.mark()
-        self._committed_steps = self.collector.episodes.steps
+        self._steps_before_pending = self.collector.episodes.steps
         rollout = self.collector.collect()
         if reason := self._envs.change_by_envs():
             self.collector.rewind(mark)  # each worker changed only its own copy
@@ -64,7 +64,7 @@ class Rollouts:
     def commit(self) -> int:
         """Count the pending rollout as learned from, and return its number of steps."""
         self._before_pending, self.awaits_update = None, False
-        return self.collector.episodes.steps - self._committed_steps
+        return self.collector.episodes.steps - self._steps_before_pending
 
     def discard(self) -> None:
         """Forget the pending rollout, if there is one."""

@@ -36,7 +36,7 @@ class Run:
             self.config.total_timesteps, self.config.quiet or job.process_group.rank > 0
         )
         self._log: RunLog | None = None
-        self._has_begun = self._has_ended = self._is_save_due = False
+        self._has_changed_folder = self._has_ended_in_order = self._is_save_due = False
         with ExitStack() as on_error:
             on_error.callback(setup.envs.close)
             self.evaluator = on_error.enter_context(closing(Evaluator(setup, job)))
@@ -57,7 +57,8 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        return self._has_ended and self.schedule.is_done
+        """Whether a loop has trained to the end, saved and evaluated."""
+        return self._has_ended_in_order and self.schedule.is_done
 
     @contextmanager
     def session(self) -> Iterator[Signals]:
@@ -81,7 +82,7 @@ class Run:
                 self.rollouts.move_envs_here(reason)
             yield
 
-    def count_update(self, losses: Losses | None, signals: Signals) -> None:
+    def finish_update(self, losses: Losses | None, signals: Signals) -> None:
         """Count the rollout's steps, and stop or save if any rank wants to."""
         counts = np.array([self.rollouts.commit(), self._checkpoints.is_due, signals.received or 0])
         self._process_group.all_reduce(counts)
@@ -114,10 +115,11 @@ class Run:
         """After an earlier loop has closed them. All but the running episodes carries over."""
         if self.setup.envs.is_open:
             return
-        before = self.rollouts.collector.mark()
+        old_state = self.rollouts.collector.mark()
         self.setup.envs.open()
-        self._console.note_new_envs(self.schedule.steps, self.rollouts.start())
-        self.rollouts.collector.rewind(before)
+        lost_changes = self.rollouts.start()  # with a new collector
+        self.rollouts.collector.rewind(old_state)
+        self._console.note_new_envs(self.schedule.steps, lost_changes)
 
     def close(self) -> None:
         self.evaluator.close()
@@ -150,7 +152,7 @@ class Run:
         self.evaluation = None
         if self._log:
             self._log.reopen()
-        if not self._has_begun:
+        if not self._has_changed_folder:
             has_summary = bool(self._log and self._log.earlier_summary)
             if not (
                 self._process_group.on_rank_zero(lambda: has_summary) and self.schedule.is_done
@@ -160,7 +162,7 @@ class Run:
 
     def _begin(self) -> None:
         """Nothing in the folder changes before this."""
-        self._has_begun, config = True, self.config
+        self._has_changed_folder, config = True, self.config
         if self.schedule.steps and self.setup.policy.normalises_observations is False:
             config = replace(config, norm_obs=False)  # format 1 could record true after --init-from
         if self._log:
@@ -173,7 +175,7 @@ class Run:
 
     def _finish(self, ending: BaseException | None, signals: Signals) -> None:
         """`ending` is what ended the loop early: a `break`, a signal or an error."""
-        signals.is_deferring, self._has_ended = True, False
+        signals.is_deferring, self._has_ended_in_order = True, False
         is_orderly = ending is None or isinstance(ending, GeneratorExit)
         self.learner.close()
         self._console.close_bar()
@@ -187,22 +189,29 @@ class Run:
             raise
         finally:
             self._conclude(ending)
-        self._has_ended = is_orderly
+        self._has_ended_in_order = is_orderly
         if signals.received and ending is None:
             signals.deliver()
 
     def _save_at_end(self, ending: BaseException | None, signals: Signals) -> None:
-        """Save, unless the weights may be half updated."""
-        # An update finds an env's errors before it changes any weight.
-        is_envs_fault = isinstance(ending, EnvError)
-        is_envs_fault |= isinstance(ending, InputError) and not self.rollouts.awaits_update
+        """Save, unless the weights may be half updated.
+
+        They are whole after a `break`, after a signal that waited, and after an error in
+        collecting. An update finds an env's errors before it changes any weight.
+        """
+        failed_before_update = isinstance(ending, EnvError)
+        failed_before_update |= isinstance(ending, InputError) and not self.rollouts.awaits_update
         was_stopped = ending is None or isinstance(ending, GeneratorExit | KeyboardInterrupt)
         self.rollouts.discard()
-        if not self._has_begun or signals.broke_in or not (was_stopped or is_envs_fault):
+        if (
+            not self._has_changed_folder
+            or signals.broke_in
+            or not (was_stopped or failed_before_update)
+        ):
             return
-        if is_envs_fault and not self._checkpoints.are_weights_finite():
+        if failed_before_update and not self._checkpoints.are_weights_finite():
             return
-        if is_envs_fault and self._process_group.size > 1:
+        if failed_before_update and self._process_group.size > 1:
             # A checkpoint needs all ranks, and the others may not know of the error.
             self._checkpoints.save_policy(to_archive(self.setup.policy))
             return
@@ -227,7 +236,7 @@ class Run:
             return
         display_path = self._log.folder.display_path
         try:
-            if self._has_begun:
+            if self._has_changed_folder:
                 self._log.write_summary(summary)
             else:
                 self._log.write_new_evaluation(summary)

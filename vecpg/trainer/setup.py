@@ -60,8 +60,7 @@ def set_up(job: Job, caller_runs_between_reports: bool) -> Setup:
         raise InputError("a Trainer trains one seed; pass num_seeds to vecpg.train")
     if is_batched(job.env):
         settings = _with_vector_env(settings, job.env)
-    has_torch_code = job.code.modules or job.code.extra_loss
-    traits = JobTraits(_gpus_per_rank(job), "your own code" if has_torch_code else None)
+    traits = JobTraits(_gpus_per_rank(job), "your own code" if job.code.needs_torch else None)
     config = resolve(settings, traits)
     is_resumed = _check_before_opening_envs(config, process_group)
 
@@ -87,6 +86,7 @@ def set_up(job: Job, caller_runs_between_reports: bool) -> Setup:
 
         env_device = None if settings.get("engine") == "compiled" else envs.device
         traits = traits_of(policy, job.code.extra_loss, env_device)._replace(gpus=traits.gpus)
+        # The envs are open, so what was chosen about them stands.
         sampling = envs.config.in_effect().only(options_with(Role.SAMPLING))
         settings = settings.without(options_with(Role.SAMPLING)).overridden_by(sampling)
         config = _fit_rollout(resolve(settings, traits, process_group), time_limit)

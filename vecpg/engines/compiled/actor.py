@@ -41,7 +41,7 @@ class CompiledActor:
         self.units = action_codec.units
         self.origin = origin
         mask_start = observation_codec.mask.start if observation_codec.mask_size else -1
-        self.network = build_network(layers, normaliser, 0, action_codec.groups, mask_start)
+        self.network = build_network(layers, normaliser, 0, action_codec.choice_sizes, mask_start)
         self.on_refresh: Callable[[], None] = lambda: None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -89,7 +89,7 @@ def act(network: Network, units: Doubles2D, rollout: RolloutSlice, step: int) ->
         for row in range(0, rows, LANES):
             outputs, action = at(all_outputs, row), at(actions, row)
             log_prob, gaussians = zeros(LANES), num_outputs
-            for options in network.groups:
+            for options in network.choice_sizes:
                 log_prob = log_prob + sample_categorical(outputs, options, action, probs)
                 outputs, action = at(outputs, options * BLOCK), at(action, BLOCK)
                 gaussians -= options

@@ -60,19 +60,19 @@ def actor_loss_grads(
         probs = at(actions, action_size * BLOCK)
 
         log_prob, first = zeros(LANES), 0
-        for group, options in enumerate(network.groups):
+        for group, options in enumerate(network.choice_sizes):
             logits = at(outputs, first * BLOCK)
             softmax(logits, options, at(probs, first * BLOCK))
             log_prob = log_prob + categorical_log_prob(logits, options, get(actions, group))
             first += options
         means, gaussians = at(outputs, first * BLOCK), head.out_features - first
-        continuous_actions = at(actions, len(network.groups) * BLOCK)
+        continuous_actions = at(actions, len(network.choice_sizes) * BLOCK)
         log_prob = log_prob + gaussian_log_prob(means, gaussians, log_std, continuous_actions)
         weight = _log_prob_weight(samples, log_prob, is_sample, objective.clip_coef, totals)
 
         # The logits have become log-probabilities, and the means z-scores.
         entropy, first = zeros(LANES), 0
-        for group, options in enumerate(network.groups):
+        for group, options in enumerate(network.choice_sizes):
             group_entropy = zeros(LANES)
             for i in range(first, first + options):
                 group_entropy = group_entropy - get(probs, i) * get(outputs, i)

@@ -22,7 +22,7 @@ class Network(NamedTuple):
     weights: Floats
     scratch: Floats  # one block's activations; each thread has its own
     normaliser: Floats2D  # rows: mean, scale and limit of each column of an observation
-    groups: Ints  # an actor's first outputs are the logits of choices of these sizes
+    choice_sizes: Ints  # an actor's first outputs are the logits of choices of these sizes
     input_start: int  # the column of an observation where this network's inputs start
     mask_start: int  # the column where the action mask starts, or -1
     is_actor: bool
@@ -40,10 +40,10 @@ def build_network(
     stack: list[Layer],
     normaliser: Floats2D,
     input_start: int = 0,
-    groups: Ints | None = None,
+    choice_sizes: Ints | None = None,
     mask_start: int = -1,
 ) -> Network:
-    """A network of these layers, with weights of zero. With `groups`, it is an actor."""
+    """A network of these layers, with weights of zero. With `choice_sizes`, it is an actor."""
     records = np.array(stack, _LAYER_RECORD).view(np.recarray)
     records["scratch_start"][1:] = records.scratch_size[:-1].cumsum()
     records["weights_start"][1:] = records.weights_size[:-1].cumsum()
@@ -53,10 +53,10 @@ def build_network(
         weights=aligned_zeros(records.weights_size.sum()),
         scratch=aligned_zeros(records.scratch_size.sum()),
         normaliser=normaliser,
-        groups=np.zeros(0, np.int64) if groups is None else groups,
+        choice_sizes=np.zeros(0, np.int64) if choice_sizes is None else choice_sizes,
         input_start=input_start,
         mask_start=mask_start,
-        is_actor=groups is not None,
+        is_actor=choice_sizes is not None,
     )
 
 
@@ -69,7 +69,7 @@ def parameter_views(network: Network, flat: Floats) -> list[Floats]:
     """Views of `flat`, shaped and ordered like the parameters of the torch module."""
     stack = [Layer(*fields) for fields in network.layers.tolist()]
     views = []
-    if network.is_actor and (gaussians := stack[-1].out_features - network.groups.sum()):
+    if network.is_actor and (gaussians := stack[-1].out_features - network.choice_sizes.sum()):
         views.append(layers.head_log_std_view(stack[-1], flat, gaussians))
     for layer in stack:
         if layer.weights_size:
@@ -101,7 +101,7 @@ def apply_mask(network: Network, row: int, observation: Pointer) -> None:
     """Replace one row's logits of forbidden actions, after `forward`."""
     logits = at(layers.head_outputs(network.layers[-1], network.scratch), row)
     mask, start = at(observation, network.mask_start), 0
-    for options in network.groups:
+    for options in network.choice_sizes:
         for i in range(start, start + options):
             logits[i * BLOCK] = logits[i * BLOCK] if mask[i] > 0 else formulas.MASKED
         start += options

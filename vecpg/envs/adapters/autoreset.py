@@ -110,7 +110,7 @@ class VectorAdapter(CheckedVectorEnv):
         if masks is None:
             masks = [None] * self.num_envs
         if isinstance(masks, list) or getattr(masks, "dtype", None) == "O":  # may hold None
-            allow_all = np.ones(self._action_codec.logits, bool)
+            allow_all = np.ones(self._action_codec.num_logits, bool)
             masks = [allow_all if done else mask for mask, done in zip(masks, ended, strict=True)]
         return self._flat_masks(masks) | ended[:, None]
 

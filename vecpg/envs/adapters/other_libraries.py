@@ -85,7 +85,7 @@ def vector_time_limit(envs: object) -> int | None:
         limits = set(envs.get_attr("_max_episode_steps")) if has_limits else set()
         return limits.pop() if len(limits) == 1 else None
     limit = getattr(envs, "max_episode_steps", None) or getattr(envs, "max_episode_length", None)
-    with suppress(LookupError, TypeError):
+    with suppress(AttributeError, LookupError, TypeError):
         limit = limit or getattr(envs, "config", {})["max_episode_steps"]  # EnvPool
     return int(limit) if limit and 0 < limit < _ENVPOOL_NO_LIMIT else None
 

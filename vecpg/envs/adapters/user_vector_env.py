@@ -32,9 +32,8 @@ def checking_each_env(envs: object, is_same_step: bool) -> Iterator[bool]:
     with ExitStack() as stack:
         if isinstance(envs, SyncVectorEnv | AsyncVectorEnv):
             stack.enter_context(_keeping_info_types(envs))
-        if not isinstance(
-            envs, AsyncVectorEnv
-        ):  # it keeps them, as its workers may be gone by then
+        # An AsyncVectorEnv keeps the checks, as its workers may be gone on exit.
+        if not isinstance(envs, AsyncVectorEnv):
             stack.callback(for_each_env, envs, _stop_checking)
         yield for_each_env(envs, _start_checking, is_same_step)
 

@@ -85,13 +85,13 @@ class DeviceSampler:
                 readback.array(getattr(buffer, name)) for name in Outcomes._fields
             )
             first_errors = self._find_errors()
-            readback.read()
+            readback.read()  # until now, the arrays above were placeholders
         if self._finals is not None:
             buffer.finals = FinalObservations(None, flat(self._finals))
         self._raise_errors(first_errors, outcomes)
         info_sums = InfoSums()
         for infos, ended in zip(step_infos, outcomes.terminated | outcomes.truncated, strict=True):
-            if infos and ended.any():
+            if len(infos) and ended.any():
                 info_sums.add_batch(infos, ended)
         return SamplerOutput(None, info_sums, outcomes)
 
@@ -123,7 +123,7 @@ class DeviceSampler:
             # After an episode's end, the next row holds its final observation and memory state.
             # That observation may be NaN if it is terminal, and its mask may allow nothing.
             self._observe(observations, infos, rows, ~terminated)
-            rows[:, : codec.features].masked_fill_(terminated[:, None], 0)
+            rows[:, : codec.num_features].masked_fill_(terminated[:, None], 0)
             rows[:, codec.mask].masked_fill_(ended[:, None], 1)
             is_new_episode, self._resetting = self._resetting, ended
         else:

@@ -1,17 +1,16 @@
 """Bringing many tensors from a device to the host while waiting for it only once."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vecpg.envs.infos import FINAL_KEYS
+from vecpg.envs.infos import NOT_METRICS, Info, Infos, final_infos_in
 
 
 class Readback:
-    """Each method returns arrays at once, and `read` later fills them all in one transfer."""
+    """Each method returns placeholder arrays, which `read` later fills in one transfer."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -31,22 +30,26 @@ class Readback:
         """The flat index of the first true flag, or -1, as an array without axes."""
         return self.array(flags.byte().argmax().where(flags.any(), -1))
 
-    def infos(self, infos: object, num_envs: int) -> Any:
-        """A copy of a step's infos, without arrays of more than a number per env."""
-        if isinstance(infos, Mapping):
-            keys = (key for key in infos if key not in FINAL_KEYS)
-            return {key: self.infos(infos[key], num_envs) for key in keys}
-        if isinstance(infos, list | tuple):
-            return [self.infos(entry, num_envs) for entry in infos]
-        if not isinstance(infos, Tensor | np.ndarray):
-            return infos
-        if infos.shape not in ((), (num_envs,)):
-            return None
-        if isinstance(infos, Tensor):
-            return self.array(infos)
-        if infos.dtype == object and infos.ndim:
-            return np.fromiter((self.infos(entry, num_envs) for entry in infos), object)
-        return infos.copy()
+    def infos(self, infos: Infos, num_envs: int) -> Infos:
+        """A copy of those of a step's infos that can be metrics."""
+        if not isinstance(infos, Mapping):  # a dict, or None, for each env
+            return np.fromiter((self.infos(info or {}, num_envs) for info in infos), object)
+        if (final_infos := final_infos_in(infos)) is not None:
+            return self.infos(final_infos, num_envs)
+        return self._metrics(infos, num_envs)
+
+    def _metrics(self, info: Info, num_envs: int) -> Info:
+        metrics: dict[str, object] = {}
+        for key, value in info.items():
+            if key in NOT_METRICS or isinstance(value, list | tuple):
+                continue
+            if isinstance(value, Mapping):
+                metrics[key] = self._metrics(value, num_envs)
+            elif not isinstance(value, Tensor | np.ndarray):
+                metrics[key] = value
+            elif value.shape in ((), (num_envs,), (num_envs, 1)):
+                metrics[key] = self.array(value) if isinstance(value, Tensor) else value.copy()
+        return metrics
 
     def read(self) -> None:
         unread = torch.cat([source for source, _ in self._pending]).cpu().numpy()
