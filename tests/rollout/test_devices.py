@@ -157,7 +157,7 @@ def test_a_rollout_and_an_update_each_read_the_device_once(algo, kind, mode, mon
     assert [frame.name for frame in raised.traceback[-2:]] == ["fill", "read"]
     with pytest.raises(NotImplementedError, match="meta") as raised:
         learner.update(buffer)
-    assert raised.traceback[-1].name == "read"
+    assert raised.traceback[-1].name == "finish_update"
     assert learner.gradient_steps == (10 if algo == "ppo" else 1)
 
 

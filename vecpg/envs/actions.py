@@ -22,9 +22,8 @@ class ActionCodec:
     """Converts the actor's samples to actions, and masks to rows of flags.
 
     A sample is a row of `size` numbers: an index for each discrete choice, and then the continuous
-    The actor has `num_outputs`: first `num_logits` logits, which `choice_sizes` divides among the
-    choices, and then the means.
-    as many for each as `choice_sizes` says, and then the means.
+    numbers in units of their bounds. The actor has `num_outputs`: first `num_logits` logits, which
+    `choice_sizes` divides among the choices, and then the means.
     """
 
     def __init__(self, space: Space[object]) -> None:
