@@ -1,6 +1,5 @@
 """One env for each `Recipe`: ways in which users write envs, rightly and wrongly."""
 
-import itertools
 import random
 from typing import NamedTuple
 
@@ -75,7 +74,7 @@ class Recipe(NamedTuple):
 def env_function(recipe):
     """A new function with new shared state. The caller has changed its setting from 1 to 5."""
     shared_generator = np.random.default_rng(0)
-    serial_numbers = itertools.count()
+    serial_numbers = iter(range(10**9))
     settings = {"pay": 1}
     spaces = [LEAVES[name] for name in recipe.leaves]
 

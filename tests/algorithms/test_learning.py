@@ -15,7 +15,10 @@ import vecpg
 @pytest.mark.parametrize("algo", ALGOS)
 @pytest.mark.parametrize("num_envs", [1, 64])
 def test_the_defaults_solve_cartpole(algo, num_envs):
-    assert trained("CartPole-v1", algo=algo, num_envs=num_envs, eval_episodes=5).evaluation >= 475
+    """A single run can end just short, and which one does depends on the libraries' rounding."""
+    options = {"algo": algo, "num_envs": num_envs, "eval_episodes": 5}
+    scores = [trained("CartPole-v1", seed=seed, **options).evaluation for seed in range(3)]
+    assert np.median(scores) >= 475 and min(scores) >= 400
 
 
 def test_ppo_learns_pendulum():

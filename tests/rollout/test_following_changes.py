@@ -66,7 +66,7 @@ def _changed_settings(monkeypatch):
 
 @pytest.mark.usefixtures("_changed_settings")
 class TestSettingsThatTheCallerChanged:
-    env = partial(OneStep, pay_by_settings)
+    env = staticmethod(partial(OneStep, pay_by_settings))
 
     @pytest.mark.parametrize("path", PATHS, ids=str)
     def test_training_and_evaluation(self, path):

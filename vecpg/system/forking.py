@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 
 # Threads that these packages start never serve an env.
@@ -61,8 +62,11 @@ def fork_in_new_thread(fork: Callable[[], object]) -> None:
             errors.append(error)
 
     thread = threading.Thread(target=run, daemon=False)
-    thread.start()
-    thread.join()
+    with warnings.catch_warnings():
+        # Python warns of any second thread, such as this one. `fork_obstacle` has judged the rest.
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
+        thread.start()
+        thread.join()
     if errors:
         raise errors[0]
 

@@ -12,11 +12,11 @@ GC_THRESHOLD = 50_000
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = os.process_cpu_count() or 1
     if limit := _container_limit("cpu.max"):
         quota, period = limit
-        return min(cores or 1, math.ceil(quota / period))
-    return cores or 1
+        return min(cores, math.ceil(quota / period))
+    return cores
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:

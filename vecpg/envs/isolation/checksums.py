@@ -1,5 +1,6 @@
 """Checksums of arbitrary objects, taken by pickling them into a CRC."""
 
+import itertools
 import pickle
 import random
 import sys
@@ -83,6 +84,8 @@ def _stand_in(value: object) -> object:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         contents = zlib.crc32(np.ravel(value).view(np.uint8).data) if _is_hashed(value) else None
         return value.shape, contents
+    if isinstance(value, itertools.count):  # which cannot be pickled
+        return repr(value)
     if isinstance(value, MappingProxyType):
         return dict(value)
     streams = sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__

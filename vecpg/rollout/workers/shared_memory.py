@@ -4,6 +4,7 @@ The memory has no name in any file system, so it goes with its last user however
 a small /dev/shm does not limit it.
 """
 
+import ctypes
 import math
 import mmap
 import os
@@ -43,7 +44,9 @@ class SharedMemory:
 def _new_handle() -> int | str:
     if sys.platform == "win32":
         return f"vecpg-{uuid.uuid4().hex}"
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("vecpg")
+    # From the C library, because portable builds of Python lack `os.memfd_create`.
+    if sys.platform == "linux" and (handle := ctypes.CDLL(None).memfd_create(b"vecpg", 0)) >= 0:
+        os.set_inheritable(handle, False)
+        return handle
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
