@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import vecpg
 from vecpg.rollout.workers.processes import Processes
@@ -24,7 +24,6 @@ ROOT = Path(__file__).parent.parent
 # These force an older BLAS kernel, which would slow whichever side uses one.
 _BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
-T = TypeVar("T")
 Result = dict[str, Any]  # what a side prints as JSON
 
 
@@ -65,7 +64,7 @@ def thread_counts() -> list[int]:
     return sorted({1, usable_cores()})
 
 
-def at_each_thread_count(measure: Callable[[], T]) -> list[T]:
+def at_each_thread_count[T](measure: Callable[[], T]) -> list[T]:
     """Measure a peer under each of torch's `thread_counts`, and restore torch's setting."""
     import torch
 
@@ -94,14 +93,14 @@ def seconds_per_call(function: Callable[[], object], repeats: int = 5) -> float:
     return statistics.median(time_batch() for _ in range(repeats))
 
 
-def in_parallel(function: Callable[..., T], tasks: Sequence[tuple[Any, ...]]) -> list[T]:
+def in_parallel[T](function: Callable[..., T], tasks: Sequence[tuple[Any, ...]]) -> list[T]:
     """Call `function(*task)` for each task, on all cores."""
     with closing(Processes(min(usable_cores(), len(tasks)), function, fork=False)) as processes:
         return list(processes.map(tasks))
 
 
 @contextmanager
-def scratch_trainer(env: Any, **options: Any) -> Iterator["vecpg.Trainer"]:
+def scratch_trainer(env: Any, **options: Any) -> Iterator[vecpg.Trainer]:
     """A silent trainer whose run folder is thrown away."""
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -110,7 +109,7 @@ def scratch_trainer(env: Any, **options: Any) -> Iterator["vecpg.Trainer"]:
         yield trainer
 
 
-def select_rows(rows: Sequence[T], numbers: Sequence[int] | None) -> list[T]:
+def select_rows[T](rows: Sequence[T], numbers: Sequence[int] | None) -> list[T]:
     """The rows with these numbers, counted from 1, or all of them."""
     return [row for number, row in enumerate(rows, 1) if not numbers or number in numbers]
 

@@ -33,7 +33,7 @@ class Rollout(NamedTuple):
     terminated: Any
     truncated: Any
 
-    def as_tensors(self) -> "Rollout":
+    def as_tensors(self) -> Rollout:
         return Rollout(*map(torch.from_numpy, self))
 
 

@@ -1,5 +1,6 @@
 """The README and the manual: their examples run, and their links, flags and names exist."""
 
+import inspect
 import json
 import pkgutil
 import re
@@ -75,7 +76,7 @@ def unknown_names(page):
     for name in re.findall(r"\bvecpg(?:[.:]\w+)+", page.read_text("utf-8")):
         try:
             pkgutil.resolve_name(name)
-        except (AttributeError, ImportError):
+        except AttributeError, ImportError:
             unknown.add(name)
     return unknown
 
@@ -88,6 +89,18 @@ def test_every_documented_flag_exists(page):
 @pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_every_documented_name_exists(page):
     assert unknown_names(page) == set()
+
+
+@pytest.mark.parametrize("name", vecpg.__all__)
+def test_every_public_signature_can_be_shown(name):
+    """Notebooks show them, which evaluates annotations whose names only a type checker has."""
+    public = getattr(vecpg, name)
+    members = vars(public).items() if isinstance(public, type) else [(name, public)]
+    for member_name, member in members:
+        member = getattr(member, "__func__", member)  # of a class method
+        if inspect.isfunction(member) and (member_name == "__init__" or member_name[0] != "_"):
+            positional = member.__code__.co_varnames[: member.__code__.co_argcount]
+            assert set(positional) <= inspect.signature(member).parameters.keys()
 
 
 def test_wrong_flags_and_names_in_a_page_are_found():

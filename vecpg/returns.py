@@ -139,8 +139,8 @@ def _scan(
 
 
 def _scan_tensors(
-    tensors: list["Tensor"], as_return: bool, gamma: float, gae_lambda: float
-) -> "Tensor":
+    tensors: list[Tensor], as_return: bool, gamma: float, gae_lambda: float
+) -> Tensor:
     """Each pass doubles the steps that a row sums, so a device gets log T launches and not T."""
     import torch
 

@@ -1,6 +1,9 @@
 """From a rollout to advantages and value targets, and from those to the networks' units."""
 
-from typing import Generic, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
 
 from vecpg import formulas, returns
 from vecpg.algorithms.backend import Backend, Scalar, Variances
@@ -12,7 +15,7 @@ from vecpg.policy.policy import Policy
 from vecpg.rollout.buffer import RolloutBuffer
 
 
-class Estimates(NamedTuple, Generic[ArrayT]):
+class Estimates[ArrayT: (np.ndarray, Tensor)](NamedTuple):
     """[T, N] arrays in the env's reward units. Only valid rows mean anything."""
 
     advantages: ArrayT

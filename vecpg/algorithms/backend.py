@@ -10,7 +10,6 @@ from torch import Tensor
 from vecpg.algorithms.minibatches import MinibatchPlanner
 from vecpg.algorithms.running_statistics import FOREVER, RunningMoments
 from vecpg.algorithms.timeout_bias import ScalarT, ShiftSquares
-from vecpg.arrays import ArrayT
 from vecpg.config.options import Config
 from vecpg.engines.interface import Engine, MinibatchPlan
 from vecpg.kernels.jit import Flags
@@ -21,10 +20,10 @@ from vecpg.system.distributed import ProcessGroup
 
 _TARGET_MEMORY = 10.0  # rollouts; returns grow as the policy learns, so old ones must fade
 
-Scalar = float | Tensor
+type Scalar = float | Tensor
 
 
-class Variances(NamedTuple, Generic[ScalarT]):
+class Variances(NamedTuple, Generic[ScalarT]):  # noqa: UP046
     """Over a rollout's valid samples on all ranks, in the env's reward units."""
 
     advantages: ScalarT
@@ -32,7 +31,7 @@ class Variances(NamedTuple, Generic[ScalarT]):
     num_samples: ScalarT
 
 
-class Backend(ABC, Generic[ArrayT]):
+class Backend[ArrayT: (np.ndarray, Tensor)](ABC):
     """Works on one rollout at a time, from `begin_update` to `finish_update`."""
 
     valid: ArrayT  # selects the valid rows, as `RunningMoments.merge` takes them

@@ -76,7 +76,7 @@ class Learner:
         config: Config,
         extra_loss: ExtraLoss | None,
         process_group: ProcessGroup,
-    ) -> "Learner":
+    ) -> Learner:
         """A learner whose options are already resolved into `config`, as a trainer's are."""
         learner = cls.__new__(cls)
         learner._set_up(policy, config, extra_loss, process_group)

@@ -5,7 +5,7 @@ Moments are [3, features] with the rows count, mean and variance, or in a kernel
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any, Generic
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,7 +64,7 @@ for _formula in merged_moments, inverse_std, _may_have_outliers, _updated:
     register_jitable(forceinline=True, error_model="numpy")(_formula)
 
 
-class RunningMoments(ABC, Generic[ArrayT]):
+class RunningMoments[ArrayT: (np.ndarray, Tensor)](ABC):
     """Updates a `Normaliser`'s `moments` and `mean_scale_limit` in place.
 
     Earlier samples count as at most `memory` times the new ones. For observations, `features` flags

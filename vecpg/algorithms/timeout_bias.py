@@ -13,10 +13,11 @@ from vecpg.kernels.jit import Doubles, Flags2D, Floats, Floats2D, Ints, inlined,
 from vecpg.rollout.buffer import RolloutBuffer
 from vecpg.system.files import are_finite_numbers, require_valid
 
-ScalarT = TypeVar("ScalarT", bound=float | Tensor, covariant=True)  # a tensor until it is read
+# A tensor until it is read. As a type parameter, mypy would not take it to be covariant.
+ScalarT = TypeVar("ScalarT", bound=float | Tensor, covariant=True)
 
 
-class ShiftSquares(NamedTuple, Generic[ScalarT]):
+class ShiftSquares(NamedTuple, Generic[ScalarT]):  # noqa: UP046
     """Sums over a rollout of the squared changes of its targets from those of `bootstrap`."""
 
     terminal: ScalarT
@@ -62,7 +63,7 @@ class TimeoutBias:
     def restore(self, state: list[Any]) -> None:
         is_unmeasured, squares, reported = state
         require_valid(are_finite_numbers(*squares, *reported, minimum=0), "the timeout report")
-        require_valid(all(map(operator.ge, squares, reported)), "the timeout report")
+        require_valid(all(map(operator.ge, squares, reported, strict=True)), "the timeout report")
         self._is_unmeasured = bool(is_unmeasured)
         self._squares[:], self._reported[:] = squares, reported
 

@@ -33,7 +33,7 @@ _CHOICES: dict[str, list[float]] = {
 }
 
 
-def search_space(config: Config, policy: "Policy", fixed: Settings) -> SearchSpace:
+def search_space(config: Config, policy: Policy, fixed: Settings) -> SearchSpace:
     """A distribution for each option that is not fixed, widened to hold the option's default."""
     from optuna.distributions import CategoricalDistribution, FloatDistribution
 
@@ -62,7 +62,7 @@ def search_space(config: Config, policy: "Policy", fixed: Settings) -> SearchSpa
     }
 
 
-def suggest(trial: "Trial", space: SearchSpace) -> Point:
+def suggest(trial: Trial, space: SearchSpace) -> Point:
     """The point that the trial's sampler picks."""
     from optuna.distributions import FloatDistribution
 

@@ -50,7 +50,7 @@ class Sweep(NamedTuple):
     options: dict[str, Any]
     eval_returns: list[float]
     config_file: Path
-    study: "Study"
+    study: Study
 
 
 def sweep(
@@ -121,7 +121,7 @@ class _Search:
     trials: int | None
     deadline: float
 
-    def run(self, source: EnvSource) -> "Study":
+    def run(self, source: EnvSource) -> Study:
         """Trials are drawn and recorded in their own order, so no timing changes the search."""
         cores = self.config.cores
         with closing(ParallelRuns(source, self.job, cores)) as runs:
@@ -146,7 +146,7 @@ class _Search:
                     _fail(study, trial)
         return study
 
-    def _tasks(self, study: "Study", space: SearchSpace, running: "deque[Trial]") -> Iterator[Task]:
+    def _tasks(self, study: Study, space: SearchSpace, running: deque[Trial]) -> Iterator[Task]:
         import optuna
 
         while time.time() < self.deadline:
@@ -161,7 +161,7 @@ class _Search:
             options = to_options(suggest(trial, space))
             yield run_trial, options, self.seeds, _medians(study), self.deadline
 
-    def _record(self, study: "Study", trial: "Trial", outcome: Outcome) -> None:
+    def _record(self, study: Study, trial: Trial, outcome: Outcome) -> None:
         from optuna.trial import TrialState
 
         for seeds, mean in enumerate(outcome.means, 1):
@@ -178,7 +178,7 @@ class _Search:
                 f"trial {trial.number:>3}  {result:>18}  {as_flags(to_options(trial.params))}"
             )
 
-    def conclude(self, study: "Study", final_seeds: int) -> Sweep:
+    def conclude(self, study: Study, final_seeds: int) -> Sweep:
         """Write the winner's options, and train it on fresh seeds."""
         if not any(trial.state.name == "COMPLETE" for trial in study.trials):
             raise InputError("no trial finished. Raise --seconds, or lower --total-timesteps.")
@@ -201,7 +201,7 @@ class _Search:
         eval_returns = [read_summary(folder)["eval_return"] for folder in folders]
         return Sweep(dict(winner.settings), eval_returns, file, study)
 
-    def _claim(self) -> "Study":
+    def _claim(self) -> Study:
         """The study, unless its trials had other fixed options and so would not be comparable."""
         with reporting_write_errors(self.folder):
             if not (self.folder / _FIXED_FILE).exists():
@@ -222,7 +222,7 @@ class _Search:
         write_options(self.folder / _FIXED_FILE, self.job.settings)
         return study
 
-    def _study(self) -> "Study":
+    def _study(self) -> Study:
         import optuna
         from optuna.storages.journal import JournalFileBackend
 
@@ -244,17 +244,17 @@ class _Search:
             print(line, flush=True)
 
 
-def _finished(study: "Study") -> int:
+def _finished(study: Study) -> int:
     return sum(trial.state.name in ("COMPLETE", "PRUNED") for trial in study.get_trials(False))
 
 
-def _fail(study: "Study", trial: "Trial") -> None:
+def _fail(study: Study, trial: Trial) -> None:
     from optuna.trial import TrialState
 
     study.tell(trial, state=TrialState.FAIL, skip_if_finished=True)
 
 
-def _medians(study: "Study") -> dict[int, float]:
+def _medians(study: Study) -> dict[int, float]:
     """By the number of seeds so far: the median of the complete trials' mean returns."""
     means = [t.intermediate_values for t in study.get_trials(False) if t.state.name == "COMPLETE"]
     if len(means) < _TRIALS_BEFORE_PRUNING:

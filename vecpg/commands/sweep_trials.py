@@ -56,7 +56,7 @@ def run_trial(
 
 
 @contextmanager
-def _scratch_run(job: Job, seed: int) -> Iterator["Run"]:
+def _scratch_run(job: Job, seed: int) -> Iterator[Run]:
     from vecpg.trainer.run import Run
 
     with tempfile.TemporaryDirectory() as folder:

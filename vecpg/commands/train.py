@@ -11,11 +11,11 @@ if TYPE_CHECKING:
 @overload
 def train(
     env: object = None, *, num_seeds: None = None, **options: Unpack[TrainKeywords]
-) -> "Policy": ...
+) -> Policy: ...
 @overload
 def train(
     env: object = None, *, num_seeds: int, **options: Unpack[TrainKeywords]
-) -> "list[Policy]": ...
+) -> list[Policy]: ...
 def train(
     env: object = None, *, num_seeds: int | None = None, **options: Unpack[TrainKeywords]
 ) -> "Policy | list[Policy]":

@@ -77,7 +77,7 @@ def literal(text: str) -> object:
     words = {"true": True, "false": False, "none": None, "null": None}
     try:
         return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+    except ValueError, SyntaxError, TypeError, MemoryError, RecursionError:
         return text
 
 

@@ -295,7 +295,7 @@ class Config:
     device_reason: str | None = None  # why `auto` took the device
 
     @classmethod
-    def from_settings(cls, settings: Settings) -> "Config":
+    def from_settings(cls, settings: Settings) -> Config:
         """Takes the values as they are, and fills in none."""
         left_to_auto = [
             name for name in options_with(Role.CHOSEN) if settings.get(name, "auto") == "auto"

@@ -25,15 +25,15 @@ class Settings(dict[str, Any]):
             for name in self
         }
 
-    def overridden_by(self, later: Mapping[str, object]) -> "Settings":
+    def overridden_by(self, later: Mapping[str, object]) -> Settings:
         """A copy in which `later` wins. Plain values count as the caller's."""
         later = later if isinstance(later, Settings) else Settings(later)
         return Settings(self.without(later) | later, self.origins | later.origins)
 
-    def without(self, names: Collection[str]) -> "Settings":
+    def without(self, names: Collection[str]) -> Settings:
         return Settings({name: self[name] for name in self if name not in names}, self.origins)
 
-    def only(self, names: Collection[str]) -> "Settings":
+    def only(self, names: Collection[str]) -> Settings:
         return self.without(self.keys() - names)
 
     def names_from(self, origin: Origin) -> list[str]:

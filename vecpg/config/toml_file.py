@@ -154,5 +154,5 @@ def _restored(value: object) -> object:
         return value
     try:
         return ast.literal_eval(value[_LITERAL])
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+    except ValueError, SyntaxError, TypeError, MemoryError, RecursionError:
         return Unstored(value[_LITERAL])

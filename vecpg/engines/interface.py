@@ -120,10 +120,10 @@ class Engine(Protocol):
         step. A parameter that does not require a gradient stays as it is.
         """
 
-    def moments(self) -> dict["Tensor", AdamState]:
+    def moments(self) -> dict[Tensor, AdamState]:
         """A copy of the optimiser's state, by parameter."""
 
-    def restore(self, moments: dict["Tensor", AdamState]) -> None:
+    def restore(self, moments: dict[Tensor, AdamState]) -> None:
         """Set the optimiser's state. A parameter that is left out starts afresh."""
 
     def holding_weights(self) -> AbstractContextManager[None]:

@@ -97,7 +97,7 @@ class LeafCheck:
                 if array.dtype is self._dtype and array.shape == (count, *self._shape):
                     return array
                 observations = array if array.dtype.kind in NUMERIC_KINDS else observations
-            except (ValueError, TypeError, RuntimeError):
+            except ValueError, TypeError, RuntimeError:
                 pass
         try:
             if not self.leaf.path:
@@ -114,7 +114,7 @@ class LeafCheck:
         """This leaf of an observation, unchecked."""
         try:
             return self.leaf.pick(observation)
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             raise BadEnvOutput(f"an observation that lacks the part {self.leaf.name}") from None
 
     def _first_bad_row(self, observations: object, count: int) -> BadEnvOutput | None:
@@ -199,6 +199,6 @@ def _numeric_array(values: object) -> np.ndarray | None:
         array = np.asarray(values)
         if array.dtype.kind == "O":  # such as a row of a table with columns of several types
             array = np.array(array.tolist())
-    except (ValueError, TypeError, RuntimeError):
+    except ValueError, TypeError, RuntimeError:
         return None
     return array if array.dtype.kind in NUMERIC_KINDS else None

@@ -50,9 +50,7 @@ class EnvGroup(PeekableEnvs):
         self._reads_masks = reads_masks and takes_masks(self.description.action_space)
 
     @classmethod
-    def from_source(
-        cls, source: EnvSource, indices: range, current_env: object = None
-    ) -> "EnvGroup":
+    def from_source(cls, source: EnvSource, indices: range, current_env: object = None) -> EnvGroup:
         """A group of new envs."""
         envs: list[GymEnv] = []
         source.make_more(envs, indices)

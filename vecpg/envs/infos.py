@@ -97,7 +97,7 @@ class InfoSums(dict[str, tuple[float, float]]):
                     for value in values[counted]:  # objects, of which some may be numbers
                         self.add_episode({name: value})
 
-    def merge(self, other: "InfoSums") -> None:
+    def merge(self, other: InfoSums) -> None:
         for name, (total, count) in other.items():
             self.add(name, total, count)
 

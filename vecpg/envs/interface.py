@@ -37,7 +37,7 @@ class EpisodeEnds(NamedTuple):
     info_sums: InfoSums
 
     @classmethod
-    def none_of(cls, num_envs: int) -> "EpisodeEnds":
+    def none_of(cls, num_envs: int) -> EpisodeEnds:
         return cls(np.zeros(num_envs, bool), np.zeros(num_envs, bool), {}, InfoSums())
 
 

@@ -197,7 +197,7 @@ class ObservationCodec:
 
     def write_time(
         self,
-        steps_left: "ArrayLike | Array | None",
+        steps_left: ArrayLike | Array | None,
         rows: Array,
         minimum: Callable[..., Any] = np.minimum,
     ) -> None:

@@ -49,7 +49,7 @@ def find_wrapper(text: str) -> Callable[[GymEnv], GymEnv]:
         raise InputError(f"cannot find the wrapper {path}: {error}") from error
     try:
         args, kwargs = _literal_arguments(f"({rest}" if bracket else "()")
-    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+    except SyntaxError, ValueError, TypeError, MemoryError, RecursionError:
         raise InputError(f"the arguments in {text} must be literals, such as (size=4)") from None
     # A run's config names its wrappers, so anything else would let a file call any function.
     if not (isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper)):

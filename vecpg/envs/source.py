@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -38,7 +38,6 @@ from vecpg.envs.registry import find_spec, find_wrapper
 from vecpg.errors import EnvError, InputError, VecpgError
 
 EnvFunction = Callable[..., Any]  # returns an env of gymnasium or of another library
-Result = TypeVar("Result")
 
 # The extra of gymnasium that each of its families of envs needs.
 _GYMNASIUM_EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "phys2d": "jax", "tabular": "jax"}
@@ -70,14 +69,14 @@ class EnvSource:
         max_episode_steps: int | None,
         wrappers: Sequence[str | EnvFunction] = (),
         timeout_key: str | None = None,
-    ) -> "EnvSource":
+    ) -> EnvSource:
         """The source for an id, a spec, a function that makes an env, or a list of functions."""
         maker = _as_maker(env, kwargs)
         functions = tuple(wrap if callable(wrap) else find_wrapper(wrap) for wrap in wrappers)
         return cls(maker, kwargs, max_episode_steps, functions, timeout_key)
 
     @classmethod
-    def for_training(cls, env: object, config: Config, rank: int = 0) -> "EnvSource":
+    def for_training(cls, env: object, config: Config, rank: int = 0) -> EnvSource:
         """The source of one rank's training envs. `env` is None if the config has an id."""
         env, limit = config.env_id or env, config.max_episode_steps
         source = cls.of(env, config.env_kwargs, limit, config.wrappers, config.timeout_key)
@@ -85,7 +84,7 @@ class EnvSource:
         return replace(source, first_seed=first_seed, reads_masks=config.action_masks)
 
     @classmethod
-    def for_evaluation(cls, env: object, config: Config, eval_env: object = None) -> "EnvSource":
+    def for_evaluation(cls, env: object, config: Config, eval_env: object = None) -> EnvSource:
         """The source of evaluation envs. A separate env gets no training kwargs or time limit."""
         kwargs, limit = config.eval_env_kwargs, config.eval_max_episode_steps
         eval_env = eval_env or config.eval_env_id
@@ -96,7 +95,7 @@ class EnvSource:
         wrappers = config.wrappers if config.eval_wrappers is None else config.eval_wrappers
         return cls.of(eval_env, kwargs, limit, wrappers, config.timeout_key)
 
-    def evaluating(self, seed: int, reads_masks: bool) -> "EnvSource":
+    def evaluating(self, seed: int, reads_masks: bool) -> EnvSource:
         """A copy whose envs have evaluation seeds and give their true score."""
         first_seed = env_seed(seed, evaluation=True)
         return replace(self, first_seed=first_seed, reads_masks=reads_masks, is_for_evaluation=True)
@@ -178,7 +177,9 @@ class EnvSource:
                 close_env(envs.pop())
             raise error
 
-    def call_explaining_errors(self, make: Callable[[], Result], index: int | None) -> Result:
+    def call_explaining_errors[Result](
+        self, make: Callable[[], Result], index: int | None
+    ) -> Result:
         """Call `make`, and turn what it raises into an error that names the remedy."""
         try:
             return make()

@@ -6,7 +6,7 @@ into the kernels that call it. None allocates, which lets Numba leave out all re
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 import numba
 import numpy as np
@@ -29,13 +29,12 @@ RowIndices = Annotated[NDArray[np.int32], types.int32[::1]]  # indices into a fl
 Flags = Annotated[NDArray[np.bool_], types.boolean[::1]]
 Flags2D = Annotated[NDArray[np.bool_], types.boolean[:, ::1]]
 
-Function = TypeVar("Function", bound=Callable[..., object])
 
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.none}
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., object]](function: Function) -> Function:
     """Compile a function that Python calls. It runs without the GIL."""
     hints = get_type_hints(function, include_extras=True)
     result = numba_type(hints.pop("return"))
@@ -43,17 +42,17 @@ def kernel(function: Function) -> Function:
     return compile_cached(function, signature)
 
 
-def helper(function: Function) -> Function:
+def helper[Function: Callable[..., object]](function: Function) -> Function:
     """Mark a function that only compiled code calls."""
     return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., object]](function: Function) -> Function:
     """Mark a helper that LLVM must inline, so that its vectors stay in registers."""
     return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
 
 
-def macro(function: Function) -> Function:
+def macro[Function: Callable[..., object]](function: Function) -> Function:
     """Mark a helper that Numba pastes into its callers instead of compiling it.
 
     Numba compiles each function together with all that it calls, so this saves much time for a
@@ -62,7 +61,9 @@ def macro(function: Function) -> Function:
     return numba.njit(inline="always", **_OPTIONS)(function)
 
 
-def compile_cached(function: Function, signature: Signature, **options: bool) -> Function:
+def compile_cached[Function: Callable[..., object]](
+    function: Function, signature: Signature, **options: bool
+) -> Function:
     """Compile one of vecpg's own functions now, through vecpg's cache."""
     dispatcher = numba.njit(nogil=True, **_OPTIONS | options)(function)
     dispatcher._cache = KernelCache(function)
@@ -71,7 +72,7 @@ def compile_cached(function: Function, signature: Signature, **options: bool) ->
     return dispatcher
 
 
-def unchecked(compiled: Function) -> Function:
+def unchecked[Function: Callable[..., object]](compiled: Function) -> Function:
     """The kernel without Numba's slow check of argument types. Only for vecpg's own arrays."""
     dispatcher: Dispatcher = compiled
     (result,) = dispatcher.overloads.values()

@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import binding, ir
 from llvmlite.ir import IRBuilder, Value
@@ -23,12 +23,12 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from vecpg import formulas
 
-Vector: TypeAlias = Any
-Pointer: TypeAlias = Any  # to float32; `pointer[i]` reads and writes one number
-Values: TypeAlias = Sequence[Value]
+type Vector = Any
+type Pointer = Any  # to float32; `pointer[i]` reads and writes one number
+type Values = Sequence[Value]
 # An intrinsic takes a typing context and its arguments' types. It returns its signature, and a
 # function that builds its LLVM code.
-Intrinsic: TypeAlias = tuple[Signature, Callable[..., Value]]
+type Intrinsic = tuple[Signature, Callable[..., Value]]
 
 LANES = 16  # one cache line; every row of weights or activations is padded to a multiple of it
 
@@ -192,7 +192,7 @@ def _define(function: Callable[..., object], emit: Callable[..., Value]) -> None
             first = builder.insert_element(empty, number, ir.IntType(32)(0))
             return builder.shuffle_vector(first, empty, _shuffle_mask([0] * vector.lanes))
 
-        return emit(builder, *map(broadcast, args, signature.args))
+        return emit(builder, *map(broadcast, args, signature.args, strict=True))
 
     result_type.__signature__ = inspect.Signature(operands)  # type: ignore[attr-defined]
     type_callable(function)(lambda _: result_type)

@@ -54,7 +54,7 @@ def sleep_helpers() -> None:
         helper.counters[_POSTED] |= 1  # ends the spinning without posting a job
 
 
-def _take_helper() -> "_HelperThread":
+def _take_helper() -> _HelperThread:
     try:
         return _idle.pop()
     except IndexError:

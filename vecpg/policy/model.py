@@ -35,7 +35,7 @@ ROLES = "encoder", "actor", "critic"
 
 _MULTIPLY_ADDS_PER_PIXEL = 250
 # The model that trains each of the users' tensors, by the tensor's id.
-_owners: "WeakValueDictionary[int, Model]" = WeakValueDictionary()
+_owners: WeakValueDictionary[int, Model] = WeakValueDictionary()
 
 
 class ActionEvaluation(NamedTuple):

@@ -285,7 +285,7 @@ def _batch_size(observation: object, part: ObservationPart) -> int | None:
         return len(observation)
     try:
         shape = np.shape(part.leaf.pick(observation))
-    except (LookupError, TypeError, ValueError):
+    except LookupError, TypeError, ValueError:
         raise InputError(f"the observation lacks the part {part.leaf.name}, or is ragged") from None
     if shape == expected:
         return None

@@ -1,7 +1,7 @@
 """The layers before the actor and the critic: image encoders, a user's encoder, and memory."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from gymnasium.spaces import Box
@@ -15,7 +15,7 @@ from vecpg.policy.images import ImageEncoder, as_channels_first
 from vecpg.policy.memory import Memory
 
 # Features, or an observation nested as its space is.
-TensorTree: TypeAlias = "Tensor | dict[str, TensorTree] | tuple[TensorTree, ...] | None"
+type TensorTree = "Tensor | dict[str, TensorTree] | tuple[TensorTree, ...] | None"
 # Within one forward pass, so that an image that both networks read is encoded once.
 _ImageCache = dict[ObservationPart, Tensor]
 
@@ -31,7 +31,7 @@ class Inputs(NamedTuple):
     @classmethod
     def from_rows(
         cls, codec: ObservationCodec, rows: Tensor, mean_scale_limit: Iterable[Tensor | float]
-    ) -> "Inputs":
+    ) -> Inputs:
         features = rows if codec.num_features == codec.size else rows[:, : codec.num_features]
         return cls(
             formulas.normalised(features, *mean_scale_limit),

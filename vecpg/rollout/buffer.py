@@ -105,8 +105,8 @@ class RolloutBuffer:
 
     @staticmethod
     def for_policy(
-        policy: "Policy | Actor", num_steps: int, num_envs: int, *, allocate: Allocate = np.zeros
-    ) -> "RolloutBuffer":
+        policy: "Policy" | Actor, num_steps: int, num_envs: int, *, allocate: Allocate = np.zeros
+    ) -> RolloutBuffer:
         """Make a buffer with room for a policy's masks, memory and time left.
 
         Args:
@@ -202,7 +202,7 @@ class RolloutBuffer:
         if len(self._added) == self.num_steps:
             self.set_finals(self._added)
 
-    def _check_sample(self, sample: "Sample") -> None:
+    def _check_sample(self, sample: Sample) -> None:
         mask_size = sample.masks.shape[1]
         if mask_size != self.observation_codec.mask_size:
             raise InputError(

@@ -64,7 +64,7 @@ class DeviceBuffer(RolloutBuffer):
         self.actions[..., :choices].uniform_(generator=generator)
         self.actions[..., choices:].normal_(generator=generator)
 
-    def copied_from(self, host: RolloutBuffer) -> "DeviceBuffer":
+    def copied_from(self, host: RolloutBuffer) -> DeviceBuffer:
         for name in ARRAYS:
             upload(torch.from_numpy(getattr(host, name)), getattr(self, name))
         self.finals = FinalObservations(

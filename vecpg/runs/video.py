@@ -35,7 +35,7 @@ class VideoRecorder(gym.Wrapper[ObsType, ActType, ObsType, ActType]):
             path.open("ab").close()
         self._path = path.absolute()
         self._is_new_episode = True
-        self._writer: Generator[None, np.ndarray | None, None] | None = None
+        self._writer: Generator[None, np.ndarray | None] | None = None
 
     def reset(self, **kwargs: Any) -> tuple[ObsType, dict[str, object]]:
         self._is_new_episode = True
@@ -64,7 +64,7 @@ class VideoRecorder(gym.Wrapper[ObsType, ActType, ObsType, ActType]):
                 self._writer = self._start_ffmpeg(width, height)
             self._writer.send(np.ascontiguousarray(frame[..., :3], np.uint8))
 
-    def _start_ffmpeg(self, width: int, height: int) -> Generator[None, np.ndarray | None, None]:
+    def _start_ffmpeg(self, width: int, height: int) -> Generator[None, np.ndarray | None]:
         import imageio_ffmpeg
 
         suffix = self._path.suffix.lower()

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from vecpg.errors import RankError, VecpgError
@@ -19,9 +19,6 @@ if TYPE_CHECKING:
 # In `LocalAllReduce` each rank sends to all others, so with more ranks gloo's ring is faster.
 _MAX_LOCAL_RANKS = 8
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 
 class ProcessGroup:
     """Collective operations, which every rank must call in the same order.
@@ -31,14 +28,14 @@ class ProcessGroup:
 
     rank, size = 0, 1
 
-    def all_reduce(self, array: "Array") -> None:
+    def all_reduce(self, array: Array) -> None:
         """Replace an array or a tensor by its sum over the ranks, which all get the same bits."""
 
-    def all_gather(self, value: T) -> list[T]:
+    def all_gather[T](self, value: T) -> list[T]:
         """Each rank's `value`, in rank order."""
         return [value]
 
-    def on_rank_zero(self, function: Callable[[], T]) -> T:
+    def on_rank_zero[T](self, function: Callable[[], T]) -> T:
         """Call `function` on rank 0 alone. All ranks get its result, or its `VecpgError`."""
         return function()
 
@@ -70,7 +67,7 @@ class _TorchProcessGroup(ProcessGroup):
             self._local = self._call(LocalAllReduce, self.rank, self.all_gather, timeout)
             weakref.finalize(self, self._local.close)
 
-    def all_reduce(self, array: "Array") -> None:
+    def all_reduce(self, array: Array) -> None:
         local = self._local
         if local and 0 < array.nbytes <= local.max_bytes and getattr(array, "is_cpu", True):
             on_host = array.numpy() if isinstance(array, self._torch.Tensor) else array
@@ -79,12 +76,12 @@ class _TorchProcessGroup(ProcessGroup):
         tensor = self._torch.as_tensor(array)
         self._call(self._dist.all_reduce, tensor, group=None if tensor.is_cuda else self._cpu_group)
 
-    def all_gather(self, value: T) -> list[T]:
+    def all_gather[T](self, value: T) -> list[T]:
         values = [value] * self.size
         self._call(self._dist.all_gather_object, values, value, group=self._cpu_group)
         return values
 
-    def on_rank_zero(self, function: Callable[[], T]) -> T:
+    def on_rank_zero[T](self, function: Callable[[], T]) -> T:
         message: list[Any] = [None, None]  # the result, and the error
         if self.rank == 0:
             try:
@@ -129,7 +126,7 @@ class _TorchProcessGroup(ProcessGroup):
         if self._dist.is_initialized():
             self._dist.destroy_process_group()
 
-    def _call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def _call[**P, T](self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call a function that talks to other ranks, and turn its failure into a `RankError`."""
         try:
             return function(*args, **kwargs)

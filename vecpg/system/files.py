@@ -27,7 +27,7 @@ class Archive(NamedTuple):
     """What a .npz file of vecpg's holds: one JSON text, and plain arrays."""
 
     description: JsonObject
-    arrays: "dict[str, np.ndarray]"
+    arrays: dict[str, np.ndarray]
 
 
 def checked_version(version: object, path: Path) -> int:

@@ -8,18 +8,16 @@ import select
 import socket
 import tempfile
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
 # Poll this often before blocking. It takes some 200 microseconds, a few times what waking up costs.
 _BUSY_POLLS = 500
 
-T = TypeVar("T")
-
 
 class AllGather(Protocol):
-    def __call__(self, value: T) -> list[T]: ...
+    def __call__[T](self, value: T) -> list[T]: ...
 
 
 class LocalAllReduce:

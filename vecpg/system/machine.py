@@ -34,5 +34,5 @@ def require_memory(size: int, what: str, remedy: str) -> None:
 def _container_limit(name: str) -> list[int]:
     try:
         return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    except (OSError, ValueError):  # no such file, or the limit is "max"
+    except OSError, ValueError:  # no such file, or the limit is "max"
         return []

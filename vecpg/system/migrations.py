@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
 
 def migrate_archive(
-    version: int, description: dict[str, object], arrays: "dict[str, np.ndarray]"
+    version: int, description: dict[str, object], arrays: dict[str, np.ndarray]
 ) -> None:
     """Update the contents of a policy or a checkpoint, in place."""
     import numpy as np

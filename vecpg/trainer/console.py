@@ -66,7 +66,7 @@ class Console:
             self._bar = None
 
     def conclude(
-        self, summary: Summary, reached_target: float | None, evaluation: "Evaluation | None"
+        self, summary: Summary, reached_target: float | None, evaluation: Evaluation | None
     ) -> None:
         if reached_target is not None:
             self.print(f"Reached the target, with a return of {reached_target:,.2f}")

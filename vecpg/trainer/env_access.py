@@ -32,7 +32,7 @@ class EnvChanges:
             try:
                 one_per_env(values, envs.num_envs)
                 _reachable(envs).set_attr(name, values)
-            except (InputError, AttributeError):  # other envs, or another number of them
+            except InputError, AttributeError:  # other envs, or another number of them
                 dropped.append(f'set_attr("{name}")')
                 del self.attributes[name]
         if self.states is not None:

@@ -20,23 +20,23 @@ class TrainKeywords(Keywords, total=False):
     """The keyword arguments of `train`, `Trainer` and `sweep`."""
 
     eval_env: object
-    encoder: "UserModule"
-    actor: "UserModule"
-    critic: "UserModule"
-    extra_loss: "ExtraLoss | None"
+    encoder: UserModule
+    actor: UserModule
+    critic: UserModule
+    extra_loss: ExtraLoss | None
 
 
 class UserCode(NamedTuple):
     """The arguments that are no options, as no file or flag can hold them."""
 
     eval_env: object = None
-    encoder: "UserModule" = None
-    actor: "UserModule" = None
-    critic: "UserModule" = None
-    extra_loss: "ExtraLoss | None" = None
+    encoder: UserModule = None
+    actor: UserModule = None
+    critic: UserModule = None
+    extra_loss: ExtraLoss | None = None
 
     @property
-    def modules(self) -> dict[str, "UserModule"]:
+    def modules(self) -> dict[str, UserModule]:
         """Those that are given, by role."""
         modules = {"encoder": self.encoder, "actor": self.actor, "critic": self.critic}
         return {role: module for role, module in modules.items() if module is not None}
@@ -53,7 +53,7 @@ class Job(NamedTuple):
     process_group: ProcessGroup = SINGLE_PROCESS
 
     @classmethod
-    def from_arguments(cls, env: object, arguments: Mapping[str, Any]) -> "Job":
+    def from_arguments(cls, env: object, arguments: Mapping[str, Any]) -> Job:
         """Check the arguments, join torchrun's ranks if there are any, and read option files."""
         code = UserCode._make(map(arguments.get, UserCode._fields))
         if code.extra_loss is not None and not callable(code.extra_loss):
@@ -66,10 +66,10 @@ class Job(NamedTuple):
         refuse_ignored(settings)
         return cls(python_env, settings, code, process_group)
 
-    def with_options(self, **options: object) -> "Job":
+    def with_options(self, **options: object) -> Job:
         return self._replace(settings=self.settings.overridden_by(check_options(options)))
 
-    def with_stored_options(self) -> "Job":
+    def with_stored_options(self) -> Job:
         """With `resume`, add the options of the run in `run_dir`, if there is one yet."""
         if not self.settings.get("resume"):
             return self

@@ -7,7 +7,7 @@ from vecpg.trainer.report import Report
 from vecpg.trainer.run import Run
 
 
-def training_loop(run: Run) -> Generator[Report, None, None]:
+def training_loop(run: Run) -> Generator[Report]:
     """Train until the run is done. However the loop ends, `run.session` saves what it can."""
     if run.is_finished:
         return

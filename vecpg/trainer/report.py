@@ -38,7 +38,7 @@ class Report:
     evaluation: "Evaluation | None" = None
 
     @classmethod
-    def from_stored(cls, fields: dict[str, Any]) -> "Report":
+    def from_stored(cls, fields: dict[str, Any]) -> Report:
         report = cls(**fields)
         episodes = report.episodes_terminated, report.episodes_truncated
         is_valid = (

@@ -42,7 +42,7 @@ class Signals:
         if self.received and self._earlier_handlers[self.received] == signal.SIG_DFL:
             signal.raise_signal(self.received)
 
-    def deferred(self) -> "_Deferral":
+    def deferred(self) -> _Deferral:
         """A block that a signal waits for."""
         return _Deferral(self)
 

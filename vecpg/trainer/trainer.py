@@ -41,7 +41,7 @@ class Trainer:
         self._run = Run(job, caller_runs_between_reports=True)
         self.config, self.learner = self._run.config, self._run.learner
         self.rank = job.process_group.rank
-        self._loops: WeakSet[Generator[Report, None, None]] = WeakSet()
+        self._loops: WeakSet[Generator[Report]] = WeakSet()
         self._pending_error: BaseException | None = None
         self._is_closing = False
 
@@ -108,7 +108,7 @@ class Trainer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _reports(self) -> Generator[Report, None, None]:
+    def _reports(self) -> Generator[Report]:
         atexit.register(self.close)  # Python would end an open loop only once it cannot save
         loop = training_loop(self._run)
         try:

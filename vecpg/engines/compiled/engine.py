@@ -139,7 +139,7 @@ class CompiledEngine:
                 job()
 
     def _train_across_ranks(
-        self, batch: Batch, objective: Objective, plans: dict["_NetworkOptimiser", MinibatchPlan]
+        self, batch: Batch, objective: Objective, plans: dict[_NetworkOptimiser, MinibatchPlan]
     ) -> None:
         """Run the plans in step with the other ranks.
 

@@ -70,7 +70,7 @@ def parameter_views(network: Network, flat: Floats) -> list[Floats]:
     stack = [Layer(*fields) for fields in network.layers.tolist()]
     views = []
     if network.is_actor and (gaussians := stack[-1].out_features - network.choice_sizes.sum()):
-        views.append(layers.head_log_std_view(stack[-1], flat, gaussians))
+        views.append(layers.head_log_std_view(stack[-1], flat, int(gaussians)))
     for layer in stack:
         if layer.weights_size:
             weights = flat[layer.weights_start :][: layer.weights_size]

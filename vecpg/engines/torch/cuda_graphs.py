@@ -1,17 +1,14 @@
 """CUDA graphs: a function's launches are recorded once, and then replayed as one."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-ResultT = TypeVar("ResultT")
-
 _EAGER_CALLS = 3  # so that whatever is made on first use exists before the recording
 
 
-class GraphedFunction(Generic[ResultT]):
+class GraphedFunction[ResultT]:
     """Stands in for `function`, whose arguments are tensors of fixed shapes.
 
     The function must not read from the device, and every other tensor that it uses must stay at

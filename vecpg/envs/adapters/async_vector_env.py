@@ -63,7 +63,7 @@ class WatchedAsyncVectorEnv(AsyncVectorEnv):
         self._is_stepping = True
         try:
             result = super().step(actions)
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             raise self._worker_error() from None
         self._is_stepping = False
         return result

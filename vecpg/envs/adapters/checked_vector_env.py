@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
@@ -28,8 +28,6 @@ from vecpg.errors import EnvError, InputError
 
 if TYPE_CHECKING:
     import torch
-
-Result = TypeVar("Result")
 
 
 class CheckedVectorEnv(PeekableEnvs):
@@ -123,7 +121,9 @@ class CheckedVectorEnv(PeekableEnvs):
         if self._close:
             self._close()
 
-    def _call(self, function: Callable[..., Result], *args: object, **kwargs: object) -> Result:
+    def _call[Result](
+        self, function: Callable[..., Result], *args: object, **kwargs: object
+    ) -> Result:
         """Call into the envs, and turn whatever they raise into an EnvError."""
         try:
             return function(*args, **kwargs)

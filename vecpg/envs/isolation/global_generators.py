@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.random import mtrand
@@ -21,7 +21,6 @@ from numpy.random import mtrand
 if TYPE_CHECKING:
     from torch import Tensor
 
-State = TypeVar("State")
 _PythonState = tuple[bytes, float | None]  # the C state, and the spare value of `gauss`
 _NumPyState = tuple[bytes, np.random.BitGenerator]  # the MT19937's state, and the one in use
 
@@ -31,7 +30,7 @@ _LOCK_TIMEOUT_SECONDS = 10
 _instance_behind = attrgetter("__self__")  # functions such as `random.random` are bound methods
 
 
-class _Generator(Protocol[State]):
+class _Generator[State](Protocol):
     def swap(self, state: State) -> State:
         """Take on `state`, and return the state before."""
 
@@ -182,12 +181,12 @@ class _TorchGenerator:
     def __init__(self, torch: ModuleType) -> None:
         self._generator, self._generator_class = torch.default_generator, torch.Generator
 
-    def swap(self, state: "Tensor") -> "Tensor":
+    def swap(self, state: Tensor) -> Tensor:
         before = self._generator.get_state()
         self._generator.set_state(state)
         return before
 
-    def seeded_state(self, seed: int) -> "Tensor":
+    def seeded_state(self, seed: int) -> Tensor:
         return self._generator_class().manual_seed(seed).get_state()
 
 

@@ -15,7 +15,7 @@ from vecpg.errors import InputError
 _MIN_WATCHED_STEPS = 32
 _MAX_WATCHED_STEPS = 256
 
-_in_use: "WeakValueDictionary[int, IsolatedEnv]" = WeakValueDictionary()  # by the id of the env
+_in_use: WeakValueDictionary[int, IsolatedEnv] = WeakValueDictionary()  # by the id of the env
 if hasattr(os, "register_at_fork"):  # a child has copies of the envs
     os.register_at_fork(after_in_child=_in_use.clear)
 

@@ -25,7 +25,7 @@ class Outcomes(NamedTuple):
 class SamplerOutput(NamedTuple):
     """What a rollout gives beside the buffer's rows."""
 
-    finals: "list[FinalObservations] | None"  # None if the sampler has put them in the buffer
+    finals: list[FinalObservations] | None  # None if the sampler has put them in the buffer
     info_sums: InfoSums
     outcomes: Outcomes | None = None  # if the buffer is on a device
 
@@ -47,4 +47,4 @@ class SelfSamplingEnvs(ABC):
     description: EnvDescription
 
     @abstractmethod
-    def sampler(self, actor: "Actor", buffer: "RolloutBuffer", whole_episodes: bool) -> Sampler: ...
+    def sampler(self, actor: Actor, buffer: RolloutBuffer, whole_episodes: bool) -> Sampler: ...

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from vecpg.envs.adapters.other_libraries import wrapper_chain
 from vecpg.envs.group import EnvGroup
@@ -14,8 +14,6 @@ from vecpg.errors import VecpgError
 from vecpg.rollout.workers.pool import WorkerPool
 from vecpg.rollout.workers.processes import Processes, require_portable
 from vecpg.system import forking
-
-Started = TypeVar("Started", WorkerPool, Processes)
 
 
 class Placed(NamedTuple):
@@ -92,7 +90,7 @@ def _fork_obstacle(envs: Sequence[object], state: SharedState, owned: str | None
     return forking.fork_obstacle()
 
 
-def new_interpreters_if_equal(
+def new_interpreters_if_equal[Started: (WorkerPool, Processes)](
     start: Callable[[], Started], checksums_of: Callable[[Started], object], state: SharedState
 ) -> Started | None:
     """Start new interpreters, and return them if their shared state equals `state`.

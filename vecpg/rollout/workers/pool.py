@@ -119,7 +119,7 @@ class WorkerPool(SelfSamplingEnvs):
             _joined(observations), _joined(masks), list(chain(*rewards)), playing, all_ends
         )
 
-    def sampler(self, actor: "Actor", buffer: "RolloutBuffer", whole_episodes: bool) -> Sampler:
+    def sampler(self, actor: Actor, buffer: RolloutBuffer, whole_episodes: bool) -> Sampler:
         """A sampler for a buffer that was made with this pool's `allocate`."""
         weights = [self.allocate(array.shape, np.float32) for array in actor.arrays()]
         self._ask_all("attach", actor, buffer.num_steps, buffer.num_envs, whole_episodes)
@@ -149,7 +149,7 @@ class WorkerPool(SelfSamplingEnvs):
 class _WorkerSampler:
     """Has each worker fill its columns, after copying the actor's weights to shared memory."""
 
-    def __init__(self, pool: WorkerPool, actor: "Actor", weights: list[np.ndarray]) -> None:
+    def __init__(self, pool: WorkerPool, actor: Actor, weights: list[np.ndarray]) -> None:
         self._pool, self._actor, self._weights = pool, actor, weights
 
     def restart(self, seed: int | None) -> None:

@@ -197,7 +197,7 @@ class Processes:
         for worker in [worker for worker in self._busy if worker.connection in ready]:
             try:
                 message = worker.connection.recv_bytes()
-            except (EOFError, OSError):
+            except EOFError, OSError:
                 raise self._death(worker) from None
             index = self._busy.pop(worker)
             result, error = pickle.loads(message)

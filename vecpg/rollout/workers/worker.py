@@ -92,7 +92,7 @@ class Worker:
     def call_payload(self, method: str, *arguments: object) -> object:
         return getattr(self._payload, method)(*arguments)
 
-    def attach(self, actor: "Actor", num_steps: int, num_envs: int, whole_episodes: bool) -> None:
+    def attach(self, actor: Actor, num_steps: int, num_envs: int, whole_episodes: bool) -> None:
         """Map the parent's buffer and weights, in the order in which it allocated them."""
         from vecpg.rollout.buffer import RolloutBuffer  # only now is Numba needed
         from vecpg.rollout.samplers.host import StepSampler
@@ -108,7 +108,7 @@ class Worker:
     def restart(self, seed: int | None) -> None:
         self._sampler.restart(seed)
 
-    def fill(self) -> "tuple[SamplerOutput, str | None]":
+    def fill(self) -> tuple[SamplerOutput, str | None]:
         """Play a rollout. Return its output, and the `shared_change` if a check was due."""
         self._actor.load(self._weights)
         output = self._sampler.fill()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,10 +12,8 @@ _CURVE_POINTS = 100
 # Each format, with the smallest magnitude that it is used for.
 _FORMATS = [(1e7, ".1e"), (1000, ",.0f"), (10, ".1f"), (0.1, ".2f"), (0, ".2g")]
 
-Value = TypeVar("Value")  # a float, or an array of them
 
-
-class Estimate(NamedTuple, Generic[Value]):
+class Estimate[Value](NamedTuple):  # of a float, or of an array of them
     """An interquartile mean and its interval. With one seed, both ends are NaN."""
 
     iqm: Value

@@ -36,7 +36,7 @@ class Comparison:
             evaluation = self.evaluations.get(label, "-")
             table.append([label, str(curve.seeds), last_x, str(last_value), str(evaluation)])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        lines = ["   ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in table]
         return "\n".join([*lines, INTERVAL_NOTE])
 
     def figure(self) -> Figure:
