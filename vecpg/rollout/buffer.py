@@ -105,7 +105,7 @@ class RolloutBuffer:
 
     @staticmethod
     def for_policy(
-        policy: "Policy" | Actor, num_steps: int, num_envs: int, *, allocate: Allocate = np.zeros
+        policy: "Policy | Actor", num_steps: int, num_envs: int, *, allocate: Allocate = np.zeros
     ) -> RolloutBuffer:
         """Make a buffer with room for a policy's masks, memory and time left.
 
