@@ -137,6 +137,8 @@ def test_correlated_noise_keeps_a_variance_of_one():
 
 @pytest.mark.parametrize("workload", WORKLOADS.values(), ids=lambda workload: workload.label)
 def test_throughput_does_the_work_of_its_shape(workload):
+    if workload.env_id.startswith("ALE/"):
+        pytest.importorskip("ale_py")
     epochs, minibatches = (3, 2) if workload.algo == "ppo" else (1, 1)
     workload = workload._replace(shape=(2, 4, epochs, minibatches), rollouts=2)
     result = with_vecpg.run(workload) | {"process_seconds": 1.0}

@@ -141,6 +141,7 @@ def test_the_python_examples_run(name):
 
 
 def test_the_walkthrough_runs():
+    pytest.importorskip("onnxruntime")
     env_module, commands, onnx_example = code_blocks(DOCS / "walkthrough.md")
     Path("thermostat.py").write_text(env_module)
     for command in commands.splitlines():

@@ -190,6 +190,7 @@ class EnvSource:
             for family, extra in _GYMNASIUM_EXTRAS.items():
                 if f"envs.{family}" in self.entry_point:
                     remedy = f'Run: pip install "gymnasium[{extra}]"'
+                    remedy += " (which needs SWIG and a C++ compiler)" if extra == "box2d" else ""
             raise InputError(f"{self.name} needs a missing package ({error}). {remedy}") from error
         except ENV_EXCEPTIONS as error:
             if isinstance(error, TypeError) and "unexpected keyword argument" in str(error):
