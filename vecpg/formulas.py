@@ -18,7 +18,7 @@ HALF_LOG_TWO_PI = 0.9189385332046727
 
 def where(condition: Any, then: Any, otherwise: Any) -> Any:
     """`np.where` or `torch.where`. Unlike a product with a flag, it lets no NaN through."""
-    if isinstance(condition, np.ndarray | np.generic):
+    if isinstance(condition, (np.ndarray, np.generic)):
         return np.where(condition, then, otherwise)
     import torch
 

@@ -108,7 +108,7 @@ class ActionCodec:
         )
 
     def _flat_masks(self, masks: Any, count: int) -> NDArray[np.bool_]:
-        if isinstance(masks, Mapping | tuple) or (isinstance(masks, list) and len(masks) != count):
+        if isinstance(masks, (tuple, Mapping)) or (isinstance(masks, list) and len(masks) != count):
             flags = self._joined(masks, count)
         elif getattr(masks, "dtype", "O") != "O":  # one array of numbers
             flags = np.array(masks, bool)

@@ -33,7 +33,7 @@ class BadEnvOutput(Exception):
 
 def checked_reward(reward: object) -> float:
     """The reward as a float, from a number, or from an array or a tensor that holds one."""
-    if isinstance(reward, float | int):
+    if isinstance(reward, (float, int)):
         return float(reward)
     with suppress(TypeError, ValueError, RuntimeError):
         number = reward.item() if hasattr(reward, "item") else reward

@@ -58,7 +58,7 @@ def metrics_in(info: object) -> dict[str, float]:
     metrics = {}
     for name, value, _ in metric_entries(info):
         value = value.item() if getattr(value, "shape", None) == () else value
-        if isinstance(value, float | Real):
+        if isinstance(value, (float, Real)):
             metrics[name] = float(value)
     return metrics
 
@@ -86,7 +86,7 @@ class InfoSums(dict[str, tuple[float, float]]):
         else:
             for name, values, is_set in metric_entries(infos):
                 counted = ended if is_set is None else ended & np.asarray(is_set, bool).ravel()
-                if not isinstance(values, np.ndarray | np.generic | int | float):
+                if not isinstance(values, (np.ndarray, np.generic, int, float)):
                     continue
                 values = np.asarray(values)
                 if values.dtype.kind in NUMERIC_KINDS and values.shape in ((), ended.shape):

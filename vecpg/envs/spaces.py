@@ -52,7 +52,7 @@ def unflatten(space: GymSpace, values: Iterator[object]) -> Any:
 
 def map_leaves(space: GymSpace, function: Callable[..., object], *trees: object) -> Any:
     """Apply `function` at each supported leaf of some trees. The others become None."""
-    if not isinstance(space, Dict | Tuple):
+    if not isinstance(space, (Dict, Tuple)):
         return function(*trees)
     results = (
         function(*map(leaf.pick, trees)) if leaf.is_supported else None for leaf in leaves(space)

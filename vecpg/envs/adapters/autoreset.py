@@ -159,7 +159,7 @@ class SameStep(VectorAdapter):
         finals = info_entry(infos, *FINAL_KEYS) if timed_out else None
         if finals is None:
             return {}
-        if isinstance(finals, Mapping | tuple):  # a tree of batches, like the observations
+        if isinstance(finals, (tuple, Mapping)):  # a tree of batches, like the observations
             return super()._final_observations(timed_out, finals, infos)
         envs = [env for env in timed_out if finals[env] is not None]
         if envs and not self._is_each_env_checked:

@@ -100,7 +100,7 @@ class CheckedVectorEnv(PeekableEnvs):
             if truncated is not None:
                 truncated = checked_column(truncated, self.num_envs, "flags")
             if self._reads_masks and not self.mask_source and length_of(infos):
-                info = infos[0] if isinstance(infos, list | tuple) else infos
+                info = infos[0] if isinstance(infos, (list, tuple)) else infos
                 if has_mask(info):
                     raise late_mask_error()
         except BadEnvOutput as error:

@@ -87,7 +87,7 @@ def _keeping_info_types(envs: Any) -> Iterator[None]:
         for key in batches.keys() & info.keys():
             batch, value = batches[key], info[key]
             if isinstance(batch, np.ndarray) and batch.dtype != object:
-                is_numeric = isinstance(value, int | float | np.generic | np.ndarray)
+                is_numeric = isinstance(value, (int, float, np.generic, np.ndarray))
                 array = np.asarray(value if is_numeric else None)
                 if (array.dtype, array.shape) != (batch.dtype, batch.shape[1:]):
                     batches[key] = np.fromiter(batch, object, len(batch))

@@ -6,7 +6,7 @@ from vecpg.engines.interface import Actor
 from vecpg.envs.checks import BadEnvOutput
 from vecpg.envs.infos import InfoSums
 from vecpg.envs.interface import EnvFlags, Envs, EpisodeEnds
-from vecpg.envs.observations import Rows
+from vecpg.envs.observations import Origin, Rows
 from vecpg.errors import time_limit_exceeded
 from vecpg.rollout.buffer import FinalObservations, RolloutBuffer
 from vecpg.rollout.samplers.checks import (
@@ -34,7 +34,7 @@ class StepSampler:
     def restart(self, seed: int | None) -> None:
         codec, rows = self._buffer.observation_codec, self._buffer.observations[-1, self._columns]
         start = self._envs.reset(seed)
-        self._write(start.observations, start.masks, rows)
+        self._write(start.observations, start.masks, rows, self._buffer.origin)
         self._steps_left[:] = self._time_limit
         codec.write_time(self._steps_left, rows)
         rows[:, codec.state] = 0
@@ -46,6 +46,8 @@ class StepSampler:
         observations, rewards = buffer.observations[1:, columns], buffer.rewards[:, columns]
         act, cast, step_envs = self._act, buffer.action_codec.cast, self._envs.step
         playing = self._playing
+        # Most origins stay at zero, which saves a subtraction at each step.
+        origin = buffer.origin if codec.has_high_precision and buffer.origin.any() else None
         finals: list[FinalObservations] = []
         info_sums = InfoSums()
         for step in range(buffer.num_steps):
@@ -57,7 +59,7 @@ class StepSampler:
                 cast(self._actions), playing
             )
             rows = observations[step]
-            self._write(next_observations, masks, rows)
+            self._write(next_observations, masks, rows, origin)
             if codec.time_limit:
                 codec.write_time(self._count_down(valid, ends), rows)
             if valid is not None:
@@ -72,10 +74,12 @@ class StepSampler:
                     playing = self._playing = playing > (ends.terminated | ends.truncated)
         return SamplerOutput(finals, info_sums)
 
-    def _write(self, observations: object, masks: object, rows: Rows) -> None:
+    def _write(
+        self, observations: object, masks: object, rows: Rows, origin: Origin | None
+    ) -> None:
         buffer, codec = self._buffer, self._buffer.observation_codec
         try:
-            codec.write(observations, rows, buffer.origin)
+            codec.write(observations, rows, origin)
             if codec.unused:
                 codec.check_unused(observations, len(rows))
             if codec.mask_size:
