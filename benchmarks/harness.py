@@ -122,6 +122,11 @@ def print_machine() -> None:
     print(f"{usable_cores()} cores of {cpu}; Python {platform.python_version()}, {packages}\n")
 
 
+def three_digits(number: float) -> str:
+    """Rounded to three significant digits, without an exponent for thousands."""
+    return f"{float(f'{number:.3g}'):,g}"
+
+
 def print_header(*titles: str) -> None:
     print_row(*titles)
     print("|" + "---|" * len(titles))

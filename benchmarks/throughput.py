@@ -16,6 +16,7 @@ from benchmarks.harness import (
     run_side,
     select_rows,
     thread_counts,
+    three_digits,
 )
 from benchmarks.workloads import SUITES, Workload
 from vecpg.system.machine import usable_cores
@@ -71,7 +72,7 @@ def phase_microseconds(result: Result, workload: Workload) -> str:
     """Each phase's time per env step."""
     seconds = result.get("seconds_by_phase", {})
     names = [name for name in ("collect", "returns", "update") if name in seconds]
-    return " / ".join(f"{1e6 * seconds[name] / workload.steps:.3g}" for name in names) or "-"
+    return " / ".join(three_digits(1e6 * seconds[name] / workload.steps) for name in names) or "-"
 
 
 def flops_per_step(workload: Workload) -> int:

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from benchmarks.devices import sides
-from benchmarks.harness import ROOT, print_header, print_machine, print_row
+from benchmarks.harness import ROOT, print_header, print_machine, print_row, three_digits
 from vecpg.runs.plotting.style import style_axes
 
 WIDTHS, ENV_COUNTS = [64, 256, 1024], [16, 256, 4096, 65536]
@@ -47,7 +47,7 @@ def measure(device: str) -> Rates:
                 continue
             phases = SIDES[name](device, width, envs)
             rates[name, width][envs] = rate = 1e6 / sum(phases.values())
-            cells.append(f"{rate:,.0f} ({phases['collect']:.3g} + {phases['update']:.3g})")
+            cells.append(f"{rate:,.0f} ({' + '.join(map(three_digits, phases.values()))})")
         print_row(width, f"{envs:,}", *cells)
     print()
     return rates
@@ -63,7 +63,7 @@ def measure_updates(devices: list[str]) -> None:
         with_graphs = "-"
         if device != "cpu":
             with_graphs = f"{eager / sides.update_of_vecpg(job, device, graphs=True):.2f}"
-        print_row(name, device, f"{eager:.3g}", f"{speed_up:.2f}", with_graphs)
+        print_row(name, device, three_digits(eager), f"{speed_up:.2f}", with_graphs)
 
 
 def plot(rates_by_device: dict[str, Rates], file: Path) -> None:
