@@ -80,11 +80,17 @@ def test_the_command_exits_with_1_and_the_original_traceback(path):
     assert result.stderr.count('raise ValueError("the gearbox jammed') == 1
 
 
+def shared_inodes(process_ids):
+    """Those of the files in /dev/shm that these processes map. Other tests have files there too."""
+    maps = [file for pid in process_ids for file in Path(f"/proc/{pid}").glob("maps")]
+    lines = [line for file in maps for line in file.read_text().splitlines()]
+    return {int(line.split()[4]) for line in lines if "/dev/shm/" in line}
+
+
 @posix_only
 @pytest.mark.parametrize("path", ["async", "workers"])
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", 9)])
 def test_nothing_outlives_the_parent(path, signum):
-    shared_files = set(Path("/dev/shm").glob("*"))
     flags = f"--num-envs 4 --vectorization {path} --total-timesteps 1e9 --run-dir run"
     with subprocess.Popen(
         [sys.executable, "-m", "vecpg", "train", "--report-steps", "1", *flags.split()],
@@ -99,12 +105,13 @@ def test_nothing_outlives_the_parent(path, signum):
             with pytest.raises(subprocess.TimeoutExpired):
                 parent.wait(0.05)
         children = psutil.Process(parent.pid).children(recursive=True)
+        inodes = shared_inodes([parent.pid, *(child.pid for child in children)])
         (os.killpg if signum == signal.SIGINT else os.kill)(parent.pid, signum)
         _, errors = parent.communicate(timeout=60)  # returns once every child has let go of stderr
     assert children
     psutil.wait_procs(children, timeout=2)
     assert not [c for c in children if c.is_running() and c.status() != psutil.STATUS_ZOMBIE]
-    assert set(Path("/dev/shm").glob("*")) <= shared_files
+    assert not (inodes and [file for file in os.scandir("/dev/shm") if file.inode() in inodes])
     if signum != signal.SIGKILL:
         assert (parent.returncode, b"Traceback" in errors) == (128 + signum, False)
         assert vecpg.load("run").act([0, 0, 0, 0]) in (0, 1)
