@@ -66,7 +66,9 @@ def _strip(
     while row < rows:
         inputs = Matrix(at(left.data, row * left.row_stride), left.row_stride, left.column_stride)
         target = Matrix(at(result.data, row * result.row_stride), result.row_stride, 1)
-        if row + 4 <= rows:
+        if STRIP == LANES and row + 6 <= rows:  # a narrow strip leaves registers for more rows
+            row += _tile(zero, inputs, right, target, 6, depth, epilogue)
+        elif row + 4 <= rows:
             row += _tile(zero, inputs, right, target, 4, depth, epilogue)
         elif row + 2 <= rows:
             row += _tile(zero, inputs, right, target, 2, depth, epilogue)
@@ -85,9 +87,9 @@ def _tile(
     depth: int,
     epilogue: int,
 ) -> int:
-    """Compute 1, 2 or 4 rows of a strip. `height` is a constant, so LLVM drops unused sums."""
+    """Compute 1, 2, 4 or 6 rows of a strip. `height` is a constant, so LLVM drops unused sums."""
     start = load(zero, right.data, depth * right.row_stride) if epilogue < STORE else zero
-    first = second = third = fourth = start
+    first = second = third = fourth = fifth = sixth = start
     for k in range(depth):
         weights = load(zero, right.data, k * right.row_stride)
         inputs = at(left.data, k * left.column_stride)
@@ -97,12 +99,18 @@ def _tile(
         if height > 2:
             third = third + inputs[2 * left.row_stride] * weights
             fourth = fourth + inputs[3 * left.row_stride] * weights
+        if height > 4:
+            fifth = fifth + inputs[4 * left.row_stride] * weights
+            sixth = sixth + inputs[5 * left.row_stride] * weights
     store_result(first, result.data, epilogue)
     if height > 1:
         store_result(second, at(result.data, result.row_stride), epilogue)
     if height > 2:
         store_result(third, at(result.data, 2 * result.row_stride), epilogue)
         store_result(fourth, at(result.data, 3 * result.row_stride), epilogue)
+    if height > 4:
+        store_result(fifth, at(result.data, 4 * result.row_stride), epilogue)
+        store_result(sixth, at(result.data, 5 * result.row_stride), epilogue)
     return height
 
 
