@@ -219,6 +219,16 @@ def test_a_policy_checks_its_input_by_the_same_rules():
         policy.act([0.5, 1])
 
 
+@pytest.mark.parametrize("count", [3, 100])
+@pytest.mark.parametrize("outsider", [4, 8])
+def test_one_discrete_value_outside_is_found_in_small_and_large_batches(count, outsider):
+    policy, batch = vecpg.Policy(Discrete(3, start=5), Discrete(2)), np.resize([5, 6, 7], count)
+    assert len(policy.act(batch)) == count
+    batch[1] = outsider
+    with pytest.raises(vecpg.InputError, match=f"holds {outsider}, not a whole number from 5 to 7"):
+        policy.act(batch)
+
+
 def test_a_mask_that_the_buffer_would_lose_is_refused():
     spaces, rows, zeros = (Box(0, 1, (1,)), Discrete(2)), np.zeros((2, 1)), np.zeros(2)
     sample = vecpg.Policy(*spaces).sample(rows, mask=[[1, 0], [1, 0]])

@@ -12,6 +12,7 @@ from vecpg.envs.spaces import GymSpace, Leaf, choices, leaves, unflatten
 from vecpg.errors import EnvError
 
 NUMERIC_KINDS = "biuf"  # NumPy's dtype kinds: bool, int, unsigned and float
+_FEW = 32  # for so few numbers, Python's min and max are quicker than NumPy's comparisons
 
 
 class BadEnvOutput(Exception):
@@ -76,6 +77,7 @@ class LeafCheck:
         if self.is_discrete:
             counts, starts = (np.reshape(array, space.shape) for array in choices(space))
             self.limits = starts, starts + counts - 1
+            self._members = range(starts.max(), (starts + counts).min())  # of every entry
         elif space.dtype.kind == "b":
             self.limits = 0, 1
         elif space.dtype.kind != "f":
@@ -137,13 +139,21 @@ class LeafCheck:
             raise self._error(f"is {reprlib.repr(values)}, which is no array of numbers")
         if array.shape != shape:
             raise self._error(f"has shape {array.shape}, not {shape}")
-        if self.limits and (self.is_discrete or not np.can_cast(array.dtype, self._dtype)):
+        if self._needs_limits_checked(array):
             outside = outside_limits(array, *self.limits, array.dtype.kind == "f")
             if np.count_nonzero(outside):
                 low, high = (np.broadcast_to(end, shape)[outside].flat[0] for end in self.limits)
                 value = float(array[outside].flat[0])
                 raise self._error(f"holds {value:.7g}, not a whole number from {low} to {high}")
         return array if array.dtype == self._dtype else array.astype(self._dtype)
+
+    def _needs_limits_checked(self, array: np.ndarray) -> bool:
+        if not self.is_discrete:
+            return bool(self.limits) and not np.can_cast(array.dtype, self._dtype)
+        if array.ndim != 1 or not 0 < len(array) <= _FEW or array.dtype.kind != "i":
+            return True
+        numbers = array.tolist()
+        return min(numbers) not in self._members or max(numbers) not in self._members
 
     def _error(self, problem: str) -> BadEnvOutput:
         part = f" whose part {self.leaf.name}" if self.leaf.path else " that"

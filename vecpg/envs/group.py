@@ -84,8 +84,7 @@ class EnvGroup(PeekableEnvs):
             for index in indices:
                 current_env[0] = index
                 observation, reward, terminated, truncated, info = envs[index].step(rows[index])
-                is_float = isinstance(reward, float)  # spares the usual reward a call
-                rewards[index] = float(reward) if is_float else checked_reward(reward)
+                rewards[index] = reward if type(reward) is float else checked_reward(reward)
                 if info and expects_no_mask and has_mask(info):
                     raise late_mask_error()
                 if terminated or truncated:

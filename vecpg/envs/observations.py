@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -186,7 +187,7 @@ class ObservationCodec:
             cells = part.cells(rows)
             if part.one_hot:
                 cells[...] = 0
-                cells[np.arange(count)[:, None], encoded] = 1
+                cells[_row_indices(count), encoded] = 1
             else:
                 cells[...] = encoded
 
@@ -232,6 +233,11 @@ class ObservationCodec:
         floats = rows[..., : self.float_columns]
         finite = np.isfinite(floats) if isinstance(floats, np.ndarray) else floats.isfinite()
         return finite.all(-1)
+
+
+@lru_cache(maxsize=8)
+def _row_indices(count: int) -> np.ndarray:
+    return np.arange(count)[:, None]
 
 
 def observation_parts(
