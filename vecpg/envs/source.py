@@ -38,9 +38,15 @@ from vecpg.envs.registry import find_spec, find_wrapper
 from vecpg.errors import EnvError, InputError, VecpgError
 
 EnvFunction = Callable[..., Any]  # returns an env of gymnasium or of another library
+_Maker = EnvSpec | EnvFunction | tuple[EnvFunction, ...]  # a tuple has a function per env
 
-# The extra of gymnasium that each of its families of envs needs.
-_GYMNASIUM_EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "phys2d": "jax", "tabular": "jax"}
+# What to install for each of gymnasium's families of envs.
+_GYMNASIUM_EXTRAS = {
+    "box2d": '"gymnasium[box2d]" (which needs SWIG and a C++ compiler)',
+    "mujoco": '"gymnasium[mujoco]"',
+    "phys2d": '"gymnasium[jax]"',
+    "tabular": '"gymnasium[jax]"',
+}
 ONE_PER_PROCESS = (
     "If the simulator allows one instance per process, use --vectorization workers with as many "
     "--num-workers as --num-envs."
@@ -51,7 +57,7 @@ ONE_PER_PROCESS = (
 class EnvSource:
     """All that is needed to make a run's envs. It can be pickled and sent to a worker."""
 
-    maker: EnvSpec | EnvFunction | tuple[EnvFunction, ...]  # a tuple has a function per env
+    maker: _Maker
     kwargs: dict[str, Any] = field(default_factory=dict)
     max_episode_steps: int | None = None
     wrappers: tuple[EnvFunction, ...] = ()
@@ -189,8 +195,7 @@ class EnvSource:
             remedy = "Install it."
             for family, extra in _GYMNASIUM_EXTRAS.items():
                 if f"envs.{family}" in self.entry_point:
-                    remedy = f'Run: pip install "gymnasium[{extra}]"'
-                    remedy += " (which needs SWIG and a C++ compiler)" if extra == "box2d" else ""
+                    remedy = f"Run: pip install {extra}"
             raise InputError(f"{self.name} needs a missing package ({error}). {remedy}") from error
         except ENV_EXCEPTIONS as error:
             if isinstance(error, TypeError) and "unexpected keyword argument" in str(error):
@@ -282,9 +287,7 @@ def require_reachable(limit: int | None, env_limit: int | None) -> None:
         )
 
 
-def _as_maker(
-    env: object, kwargs: dict[str, object]
-) -> EnvSpec | EnvFunction | tuple[EnvFunction, ...]:
+def _as_maker(env: object, kwargs: dict[str, object]) -> _Maker:
     if isinstance(env, gym.Env):
         raise InputError(
             "one env cannot be stepped as many. Pass a function that makes it, such as "
