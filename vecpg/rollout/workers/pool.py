@@ -47,8 +47,7 @@ class WorkerPool(SelfSamplingEnvs):
         self.allocate = self._processes.memory.allocate
         self._positions = self.allocate((workers, POSITION_STRIDE), np.int64)
         self._positions[...] = -1  # the env that each worker is stepping, if any
-        self._ask("share_position", [(workers, index) for index in range(workers)])
-        tasks = [(range(envs.start, envs.stop),) for envs in self._slices]
+        tasks = [(range(envs.start, envs.stop), i, workers) for i, envs in enumerate(self._slices)]
         try:
             self.description = common_description(self._ask("open_envs", tasks))
         except BaseException:
@@ -65,10 +64,8 @@ class WorkerPool(SelfSamplingEnvs):
 
     def check_shared_state(self) -> None:
         """Update `shared_change`, as a rollout also does."""
-        self._note_changes(self._ask_all("shared_change"))
-
-    def _note_changes(self, names: Sequence[str | None]) -> None:
-        self.shared_change = next(filter(None, [self.shared_change, *names]), None)
+        for shared_change in self._ask_all("shared_change"):
+            self.shared_change = self.shared_change or shared_change
 
     def take_back(self) -> list[Any]:
         """End the workers, and return the envs that were `made`, as they were before the fork."""
@@ -163,8 +160,7 @@ class _WorkerSampler:
         for output, shared_change in self._pool._ask_all("fill"):
             finals += output.finals
             info_sums.merge(output.info_sums)
-            if shared_change:
-                self._pool._note_changes([shared_change])
+            self._pool.shared_change = self._pool.shared_change or shared_change
         return SamplerOutput(finals, info_sums)
 
 

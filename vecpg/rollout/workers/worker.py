@@ -53,12 +53,10 @@ class Worker:
         self._shared_state: SharedState | None = None
         self._steps_until_check = 0.0
 
-    def share_position(self, workers: int, index: int) -> None:
-        """Keep the index of the env being stepped where the parent can read it after a crash."""
-        self._position = self._memory.allocate((workers, POSITION_STRIDE), np.int64)[index].data
-
-    def open_envs(self, indices: range) -> EnvDescription:
+    def open_envs(self, indices: range, worker: int, workers: int) -> EnvDescription:
         """Make these envs, or take them over if the parent made them before it forked."""
+        # The index of the env being stepped is kept where the parent can read it after a crash.
+        position = self._memory.allocate((workers, POSITION_STRIDE), np.int64)[worker].data
         source, made = self._payload
         self._source: EnvSource = source
         self._first_env = indices.start
@@ -66,9 +64,9 @@ class Worker:
         if made:
             envs = made[indices.start : indices.stop]
             made[indices.start : indices.stop] = [None] * len(envs)  # so that closing frees them
-            self.envs = EnvGroup(envs, source.reads_masks, indices.start, self._position)
+            self.envs = EnvGroup(envs, source.reads_masks, indices.start, position)
         else:
-            self.envs = EnvGroup.from_source(source, indices, self._position)
+            self.envs = EnvGroup.from_source(source, indices, position)
         return self.envs.description
 
     def checksums_of_packages(self) -> dict[str, int | None]:
@@ -119,10 +117,6 @@ class Worker:
         self._steps_until_check = excess * _STEPS_PER_FURTHER_MICROSECOND
         return output, self.shared_change()
 
-    def close(self) -> None:
-        if self.envs:
-            self.envs.close()
-
 
 def _serve(pipe: connection.Connection, worker: Worker) -> None:
     """Answer each call with (result, error) until an empty message comes, then close the envs."""
@@ -137,7 +131,8 @@ def _serve(pipe: connection.Connection, worker: Worker) -> None:
                 pipe.send_bytes(answer)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        worker.close()
+        if worker.envs:
+            worker.envs.close()
 
 
 def _picklable(error: Exception) -> Exception:
