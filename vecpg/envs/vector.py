@@ -4,7 +4,7 @@ from functools import partial
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from vecpg.envs.adapters import atari
 from vecpg.envs.adapters.async_vector_env import WatchedAsyncVectorEnv
@@ -17,24 +17,12 @@ from vecpg.envs.source import EnvSource
 from vecpg.errors import InputError
 from vecpg.system.machine import usable_cores
 
-_MAX_PROCESSES = 256
-
 
 def build_sync(source: EnvSource, num_envs: int, autoreset: str) -> VectorAdapter:
-    singles = EnvGroup.from_source(
-        source, range(num_envs)
-    ).envs  # the group checks that the spaces agree
-    makers = [partial(GuardedEnv, env, i, source.reads_masks) for i, env in enumerate(singles)]
+    group = EnvGroup.from_source(source, range(num_envs))  # it checks that the spaces agree
+    makers = [partial(GuardedEnv, env, i, source.reads_masks) for i, env in enumerate(group.envs)]
     envs = SyncVectorEnv(makers, copy=False, autoreset_mode=_gymnasium_mode(autoreset))
     return _adapted(envs, autoreset, source)
-
-
-def require_few_processes(num_envs: int) -> None:
-    if num_envs > _MAX_PROCESSES:
-        raise InputError(
-            f"--vectorization async starts a process per env, and takes at most {_MAX_PROCESSES}. "
-            "Use --vectorization workers."
-        )
 
 
 def build_async(
@@ -46,9 +34,7 @@ def build_async(
     return _adapted(envs, autoreset, source)
 
 
-def _adapted(
-    envs: SyncVectorEnv | WatchedAsyncVectorEnv, autoreset: str, source: EnvSource
-) -> VectorAdapter:
+def _adapted(envs: VectorEnv, autoreset: str, source: EnvSource) -> VectorAdapter:
     adapter = adapt(envs, autoreset, envs.close, reads_masks=source.reads_masks)
     adapter.timeout_keys = ()  # each env has turned its own marks into flags
     return adapter

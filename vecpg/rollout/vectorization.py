@@ -28,6 +28,7 @@ _MIN_STEPS_FOR_WORKERS = 50_000
 _MIN_ROLLOUT_FOR_WORKERS = 32
 # A native env's step has a fixed cost of about this many single steps.
 _MIN_NATIVE_ENVS_PER_CORE = 8
+_MAX_PROCESSES = 256  # of --vectorization async
 
 
 class Opened(NamedTuple):
@@ -46,9 +47,8 @@ def open_envs(env: object, config: Config, in_loop: bool, has_user_modules: bool
     """
     if not isinstance(env, EnvSource):
         envs = adapt(env, config.autoreset, None, config.timeout_key, config.action_masks)
-        return Opened(
-            envs, replace(config, vectorization=vectorization_of(env), autoreset=envs.mode)
-        )
+        config = replace(config, vectorization=vectorization_of(env), autoreset=envs.mode)
+        return Opened(envs, config)
     config = _with_path(env, config)
     path = config.vectorization
     if path == "workers" and config.engine == "compiled":  # once here, and not in each fork
@@ -120,9 +120,8 @@ def _open(source: EnvSource, config: Config) -> Opened:
         return Opened(EnvGroup.from_source(source, range(num_envs)), config)
     if path == "workers":
         workers = _worker_count(config)
-        return Opened(
-            named_workers(source, num_envs, workers), replace(config, num_workers=workers)
-        )
+        pool = named_workers(source, num_envs, workers)
+        return Opened(pool, replace(config, num_workers=workers))
     if path == "compiled":
         return Opened(_open_compiled(source, config), config)
     if path == "native":
@@ -132,7 +131,11 @@ def _open(source: EnvSource, config: Config) -> Opened:
     config = replace(config, autoreset=mode)
     if path == "sync":
         return Opened(vector.build_sync(source, num_envs, mode), config)
-    vector.require_few_processes(num_envs)
+    if num_envs > _MAX_PROCESSES:
+        raise InputError(
+            f"--vectorization async starts a process per env, and takes at most {_MAX_PROCESSES}. "
+            "Use --vectorization workers."
+        )
     # The spaces come from a short-lived worker, as a simulator may start only once per process.
     with closing(WorkerPool(source, 1, 1, FORKS)) as pool:
         description = pool.description
