@@ -65,17 +65,15 @@ class TensorCodec(nn.Module):
             flags = [torch.as_tensor(leaf, device=self.units.device) for leaf in leaves]
             return torch.cat([leaf.reshape(rows, -1) for leaf in flags], 1) != 0
 
-        def is_batch(mask: object) -> bool:
-            return isinstance(mask, Tensor) and mask.dim() == 2 and len(mask) == count
+        def is_batch_or_none(mask: object) -> bool:
+            is_batch = isinstance(mask, Tensor) and mask.dim() == 2 and len(mask) == count
+            return is_batch or mask is None
 
         try:
             # A list has each env's mask, or else a [count, options] batch for each part.
-            if isinstance(masks, list) and not all(
-                is_batch(mask) for mask in masks if mask is not None
-            ):
-                flags = torch.cat(
-                    [joined(mask, 1) for mask, _ in zip(masks, range(count), strict=True)]
-                )
+            if isinstance(masks, list) and not all(map(is_batch_or_none, masks)):
+                per_env = [joined(mask, 1) for mask, _ in zip(masks, range(count), strict=True)]
+                flags = torch.cat(per_env)
             else:
                 flags = joined(masks, count)
             return flags.reshape(count, self._actions.num_logits)

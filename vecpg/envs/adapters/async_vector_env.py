@@ -37,17 +37,14 @@ class WatchedAsyncVectorEnv(AsyncVectorEnv):
         self._first_to_end: int | None = None
         self._is_stepping = False  # stays true after a step that was cut short
         functions = [partial(_make_in_process, make, os.getpid(), description) for make in makers]
-        fits_shared_memory = all(
-            leaf.is_supported for leaf in leaves(description.observation_space)
+        start = partial(
+            super().__init__,
+            functions,
+            shared_memory=all(leaf.is_supported for leaf in leaves(description.observation_space)),
+            context="fork" if FORKS else None,
+            autoreset_mode=mode,
         )
         try:
-            start = partial(
-                super().__init__,
-                functions,
-                shared_memory=fits_shared_memory,
-                context="fork" if FORKS else None,
-                autoreset_mode=mode,
-            )
             fork_in_new_thread(start)
         except BaseException as error:
             self._kill()
@@ -111,10 +108,9 @@ def process_death_error(envs: AsyncVectorEnv, index: int | None = None) -> EnvEr
         index = _wait_for_first([process.sentinel for process in envs.processes], _GRACE_SECONDS)
     if index is None:
         return EnvError("the connection to an env's process broke")
-    envs.processes[index].join()
-    return EnvError(
-        f"the process of env {index} died with exit code {envs.processes[index].exitcode}"
-    )
+    process = envs.processes[index]
+    process.join()
+    return EnvError(f"the process of env {index} died with exit code {process.exitcode}")
 
 
 def _wait_for_first(sentinels: list[int], timeout: float | None = None) -> int | None:

@@ -228,9 +228,8 @@ class Disabled(VectorAdapter):
     ) -> tuple[object, np.ndarray | None]:
         step_masks = self._masks(observations, infos, ended)
         observations = map_leaves(self._space, np.array, observations)  # the reset may overwrite
-        first_observations, infos = self._call(
-            self.envs.reset, options={"reset_mask": ended.copy()}
-        )
+        options = {"reset_mask": ended.copy()}
+        first_observations, infos = self._call(self.envs.reset, options=options)
         observations = self._replace_rows(observations, ended, first_observations)
         if step_masks is None:
             return observations, None

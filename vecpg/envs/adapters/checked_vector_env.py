@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.adapters import other_libraries
 from vecpg.envs.adapters.async_vector_env import process_death_error
-from vecpg.envs.adapters.user_vector_env import checking_each_env, seed_workers
+from vecpg.envs.adapters.user_vector_env import checking_each_env, for_each_env, seed_worker
 from vecpg.envs.checks import BadEnvOutput, checked_column, length_of
 from vecpg.envs.infos import MASK_KEY, Infos, info_entry
 from vecpg.envs.interface import ENV_EXCEPTIONS, EnvDescription, PeekableEnvs, env_failure
@@ -70,7 +70,7 @@ class CheckedVectorEnv(PeekableEnvs):
         """Reset all envs, and return (observations, infos)."""
         self._peeked = None
         if seed is not None and isinstance(self._base, AsyncVectorEnv) and not self._close:
-            self._call(seed_workers, self._base, seed)
+            self._call(for_each_env, self._base, seed_worker, seed)
         observations, infos = self._call(other_libraries.seeded_reset, self.envs, seed)
         if self._leaves:
             batch = self._call(self._leaves[0].pick, observations)

@@ -5,7 +5,7 @@ Gymnasium casts and reshapes what they return silently, so a check afterwards co
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from copy import deepcopy
 from types import FrameType
 from typing import Any
@@ -29,18 +29,21 @@ REWRITES_IN_PLACE = (
 @contextmanager
 def checking_each_env(envs: object, is_same_step: bool) -> Iterator[bool]:
     """Add the checks for the length of the block, and yield whether the envs could be reached."""
-    with ExitStack() as stack:
-        if isinstance(envs, SyncVectorEnv | AsyncVectorEnv):
-            stack.enter_context(_keeping_info_types(envs))
+    if merges_infos := isinstance(envs, SyncVectorEnv | AsyncVectorEnv):
+        _keep_info_types(envs)
+    try:
+        yield for_each_env(envs, _start_checking, is_same_step)
+    finally:
+        if merges_infos:
+            vars(envs).pop("_add_info", None)
         # An AsyncVectorEnv keeps the checks, as its workers may be gone on exit.
         if not isinstance(envs, AsyncVectorEnv):
-            stack.callback(for_each_env, envs, _stop_checking)
-        yield for_each_env(envs, _start_checking, is_same_step)
+            for_each_env(envs, _stop_checking)
 
 
-def seed_workers(envs: AsyncVectorEnv, seed: int) -> None:
-    """Seed each worker's global generators. As forks of one process, all would draw alike."""
-    for_each_env(envs, _seed_worker, seed)
+def seed_worker(_: GymEnv, index: int, seed: int) -> None:
+    """Seed a worker's global generators. As forks of one process, all would draw alike."""
+    seed_process(seed + index)
 
 
 def for_each_env(envs: object, function: Callable[..., None], *arguments: object) -> bool:
@@ -75,8 +78,7 @@ def replace_methods(env: object, **methods: object) -> Callable[[], None]:
     return undo
 
 
-@contextmanager
-def _keeping_info_types(envs: Any) -> Iterator[None]:
+def _keep_info_types(envs: Any) -> None:
     """Make a batch of infos hold objects where its entries differ in type or shape.
 
     Gymnasium casts all envs' entries to the first one's type, so that 0.5 after 0 becomes 0.
@@ -94,14 +96,6 @@ def _keeping_info_types(envs: Any) -> Iterator[None]:
         return original(batches, info, env)
 
     envs._add_info = add_info
-    try:
-        yield
-    finally:
-        vars(envs).pop("_add_info", None)
-
-
-def _seed_worker(_: GymEnv, index: int, seed: int) -> None:
-    seed_process(seed + index)
 
 
 def _start_checking(env: Any, index: int, is_same_step: bool) -> None:
@@ -124,9 +118,7 @@ class _EnvChecks:
         self._check = ObservationCheck(env.observation_space)
         self._leaves = [leaf for leaf in leaves(env.observation_space) if leaf.is_supported]
         self._filler: object = None  # stands in for a terminal observation that fails the check
-        self._final: tuple[object, object] | None = (
-            None  # a timeout's observation, and a copy of it
-        )
+        self._final: tuple[object, object] | None = None  # a timeout's observation, and its copy
 
     def reset(self, **kwargs: Any) -> GymReset:
         observation, info = self._reset(**kwargs)
@@ -146,20 +138,17 @@ class _EnvChecks:
         observation, reward, terminated, truncated, info = self._step(action)
         try:
             reward = checked_reward(reward)
-            observation = self._checked(observation, terminated)
+            try:
+                observation = self._check(observation)
+            except BadEnvOutput:
+                if not terminated:
+                    raise
+                observation = self._filler  # a terminal observation is never read
         except BadEnvOutput as error:
             raise error.in_env(self._index) from None
         if truncated and self._is_same_step and not terminated:
             self._final = observation, deepcopy(observation)
         return observation, reward, terminated, truncated, info
-
-    def _checked(self, observation: object, is_terminal: bool) -> object:
-        try:
-            return self._check(observation)
-        except BadEnvOutput:
-            if is_terminal:  # it is never read
-                return self._filler
-            raise
 
 
 class _CallInWorker:

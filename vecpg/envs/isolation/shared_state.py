@@ -147,15 +147,15 @@ class SharedState:
         for variable, cell in closure:
             self._watch(f"{variable} in {name}", partial(_cell_contents, cell))
 
-        names = _names_in(function.__code__)
-        for variable in names.globals:
+        global_names, all_names, strings = _names_in(function.__code__)
+        for variable in global_names:
             self._watch(f"{module}.{variable}", partial(namespace.get, variable))
             if _is_installed(module) and not hasattr(namespace.get(variable), "close"):
                 self._library_constants.add(f"{module}.{variable}")
         # A module is either a global, or is imported inside the function.
-        maybe_modules = [*map(namespace.get, names.globals), *map(sys.modules.get, names.all)]
-        self._watch_module_attributes(maybe_modules, names.all)
-        for string in names.strings:  # any may be an env id, as in gymnasium.make("Name-v0")
+        maybe_modules = [*map(namespace.get, global_names), *map(sys.modules.get, all_names)]
+        self._watch_module_attributes(maybe_modules, all_names)
+        for string in strings:  # any may be an env id, as in gymnasium.make("Name-v0")
             with suppress(Exception):  # if a real id fails to load, making the env will report it
                 spec = gym.registry[string.rpartition(":")[2]]
                 self._discover_within((load_entry_point(spec.entry_point), spec.kwargs))
@@ -239,22 +239,15 @@ def _cell_contents(cell: CellType) -> object:
         return None
 
 
-class _Names(NamedTuple):
-    globals: list[str]
-    all: list[str]  # of globals, attributes and imports
-    strings: list[str]  # the string constants
-
-
 @cache
-def _names_in(code: CodeType) -> _Names:
-    """The names that a function's bytecode uses, with those of the functions inside it."""
+def _names_in(code: CodeType) -> tuple[list[str], list[str], list[str]]:
+    """The globals, all names and the string constants in a function and in those inside it."""
     codes = list(_with_nested(code))
     instructions = (op for inner in codes for op in dis.get_instructions(inner))
-    return _Names(
-        globals=sorted({op.argval for op in instructions if op.opname.endswith("_GLOBAL")}),
-        all=sorted({name for inner in codes for name in inner.co_names}),
-        strings=[value for inner in codes for value in inner.co_consts if isinstance(value, str)],
-    )
+    global_names = {op.argval for op in instructions if op.opname.endswith("_GLOBAL")}
+    all_names = {name for inner in codes for name in inner.co_names}  # attributes and imports too
+    strings = [value for inner in codes for value in inner.co_consts if isinstance(value, str)]
+    return sorted(global_names), sorted(all_names), strings
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
