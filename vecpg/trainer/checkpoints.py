@@ -21,8 +21,7 @@ from vecpg.system.files import (
 from vecpg.system.run_files import CHECKPOINT_FILE, POLICY_FILE
 from vecpg.trainer.log import RunLog
 from vecpg.trainer.report import Report
-from vecpg.trainer.reporter import Reporter
-from vecpg.trainer.schedule import Clock, Schedule
+from vecpg.trainer.schedule import Schedule
 from vecpg.trainer.setup import Setup
 
 
@@ -36,8 +35,6 @@ class Checkpoints:
     setup: Setup
     learner: Learner
     schedule: Schedule
-    clock: Clock
-    reporter: Reporter
     log: RunLog | None
     folder: Path
     log_size: int = 0  # at the checkpoint that was restored
@@ -53,10 +50,11 @@ class Checkpoints:
         """It may fall between two reports, so that the clock never shifts a report."""
         if not self.are_weights_finite():
             raise diverged("the weights")
-        setup, schedule, clock = self.setup, self.schedule, self.clock
+        setup, schedule = self.setup, self.schedule
+        seconds = schedule.read_clock()
         run_state = {
-            "report": asdict(replace(self.reporter.latest, evaluation=None)),
-            "counts": [schedule.steps, clock.read(), clock.collect_seconds, schedule.eval_return],
+            "report": asdict(replace(schedule.last_report, evaluation=None)),
+            "counts": [schedule.steps, seconds, schedule.collect_seconds, schedule.eval_return],
             "collector": collector.state(setup.process_group),
         }
         if self.log:
@@ -117,7 +115,8 @@ class Checkpoints:
         return read_archive(file)
 
     def _restore(self, checkpoint: Archive) -> None:
-        setup, (description, arrays) = self.setup, checkpoint
+        setup, schedule = self.setup, self.schedule
+        description, arrays = checkpoint
         restore(setup.policy, checkpoint, self.folder / CHECKPOINT_FILE, is_same_task=True)
         stored_limit = description["env"].get("time_limit", setup.time_limit)
         if stored_limit != setup.time_limit:
@@ -135,7 +134,6 @@ class Checkpoints:
         )
         require_valid(are_finite_numbers(seconds, collect_seconds, minimum=0), "the time taken")
         require_valid(eval_return is None or are_finite_numbers(eval_return), "its last return")
-        self.reporter.latest, self.schedule.reported_steps = report, report.steps
-        self.schedule.steps, self.schedule.eval_return = steps, eval_return
-        self.clock.seconds, self.clock.collect_seconds = seconds, collect_seconds
+        schedule.steps, schedule.last_report, schedule.eval_return = steps, report, eval_return
+        schedule.seconds, schedule.collect_seconds = seconds, collect_seconds
         self.saved_steps, self.log_size = steps, description["log_size"]

@@ -33,9 +33,6 @@ class Console:
         except BrokenPipeError:  # as after `| head`; the run is worth more than its progress
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
-    def note_resuming(self, steps: int, is_done: bool) -> None:
-        self.print(f"Resuming from step {steps:,}{', where it is done already' if is_done else ''}")
-
     def note_new_envs(self, steps: int, lost_changes: list[str], reason: str | None = None) -> None:
         for remark in env_remarks(reason, lost_changes):
             self.print(f"The envs start afresh at step {steps:,}: {remark}")

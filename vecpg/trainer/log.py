@@ -84,7 +84,7 @@ class RunLog:
     def write_summary(self, summary: Summary) -> None:
         """Also draws the curves."""
         config = self._config
-        self.folder.write_summary(dict(summary))
+        self.folder.write_summary(summary)
         if config.curves:
             from vecpg.runs.plotting.curves import draw_curves  # matplotlib is slow to import
 

@@ -7,16 +7,15 @@ from vecpg.algorithms.losses import Losses
 from vecpg.rollout.episodes import EpisodeStatistics
 from vecpg.trainer.evaluation import Evaluation
 from vecpg.trainer.report import Report, Summary, timeout_metrics
-from vecpg.trainer.schedule import Clock, Schedule
+from vecpg.trainer.schedule import Schedule
 from vecpg.trainer.setup import Setup
 
 _TIMEOUTS_BEFORE_WARNING = 8
 
 
 class Reporter:
-    def __init__(self, setup: Setup, learner: Learner, schedule: Schedule, clock: Clock) -> None:
-        self._setup, self._learner, self._schedule, self._clock = setup, learner, schedule, clock
-        self.latest = Report()
+    def __init__(self, setup: Setup, learner: Learner, schedule: Schedule) -> None:
+        self._setup, self._learner, self._schedule = setup, learner, schedule
         self._losses: Losses | None = None
         self._learning_rate = 0.0
         self._has_warned = False
@@ -29,17 +28,15 @@ class Reporter:
 
     def report(self, episodes: EpisodeStatistics, evaluation: Evaluation | None) -> Report:
         """Report on the updates since the last report. All ranks take part."""
-        recent, shifts = (
-            episodes.take(self._setup.process_group),
-            self._learner.timeouts.take_recent(),
-        )
+        recent = episodes.take(self._setup.process_group)
+        shifts, earlier = self._learner.timeouts.take_recent(), self._schedule.last_report
         losses = self._losses._asdict() if self._losses else {}
-        self.latest = Report(
+        return Report(
             steps=self._schedule.steps,
-            seconds=self._clock.read(),
+            seconds=self._schedule.read_clock(),
             gradient_steps=self._learner.gradient_steps,
-            episodes_terminated=self.latest.episodes_terminated + recent.terminated,
-            episodes_truncated=self.latest.episodes_truncated + recent.truncated,
+            episodes_terminated=earlier.episodes_terminated + recent.terminated,
+            episodes_truncated=earlier.episodes_truncated + recent.truncated,
             episodic_return=recent.mean_return,
             episodic_length=recent.mean_length,
             learning_rate=self._learning_rate,
@@ -48,16 +45,16 @@ class Reporter:
             infos=recent.infos,
             evaluation=evaluation,
         )
-        return self.latest
 
     def summary(self, evaluation: Evaluation | None, best_eval_return: float | None) -> Summary:
-        setup, report, shifts = self._setup, self.latest, self._learner.timeouts.overall()
+        setup, report = self._setup, self._schedule.last_report
+        shifts = self._learner.timeouts.overall()
         return Summary(
             env=setup.envs.name,
             steps=report.steps,
             seconds=report.seconds,
             steps_per_second=report.steps_per_second,
-            seconds_by_phase={"collect": self._clock.collect_seconds, **self._learner.seconds},
+            seconds_by_phase={"collect": self._schedule.collect_seconds, **self._learner.seconds},
             gradient_steps=report.gradient_steps,
             eval_return=None if evaluation is None else float(evaluation),
             eval_infos={} if evaluation is None else evaluation.infos,
@@ -72,7 +69,7 @@ class Reporter:
         )
 
     def warn_of_unbounded_values(self) -> None:
-        config, report = self._setup.config, self.latest
+        config, report = self._setup.config, self._schedule.last_report
         if self._has_warned or config.gamma < 1 or report.episodes_terminated:
             return
         bootstraps = config.truncation in ("bootstrap", "last-value")

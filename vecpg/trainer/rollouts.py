@@ -12,7 +12,7 @@ from vecpg.rollout.device_buffer import DeviceBuffer
 from vecpg.rollout.workers.pool import WorkerPool
 from vecpg.system.gpus import checked_device
 from vecpg.trainer.console import Console
-from vecpg.trainer.schedule import Clock, Schedule
+from vecpg.trainer.schedule import Schedule
 from vecpg.trainer.setup import Setup
 
 
@@ -21,11 +21,9 @@ class Rollouts:
 
     collector: Collector  # from the first `start` on
 
-    def __init__(
-        self, setup: Setup, actor: Actor, schedule: Schedule, clock: Clock, console: Console
-    ) -> None:
+    def __init__(self, setup: Setup, actor: Actor, schedule: Schedule, console: Console) -> None:
         self._setup, self._envs, self._actor = setup, setup.envs, actor
-        self._schedule, self._clock, self._console = schedule, clock, console
+        self._schedule, self._console = schedule, console
         self._before_pending: Mark | None = None
         self._steps_before_pending = 0  # that the collector has counted since the last report
         self.awaits_update = False  # whether the pending rollout is complete
@@ -57,7 +55,7 @@ class Rollouts:
             self.collector.rewind(mark)  # each worker changed only its own copy
             self.move_envs_here(reason)
             rollout = self.collector.collect()
-        self._clock.collect_seconds += time.perf_counter() - started
+        self._schedule.collect_seconds += time.perf_counter() - started
         self.awaits_update = True
         return rollout
 

@@ -19,7 +19,7 @@ from vecpg.trainer.log import RunLog
 from vecpg.trainer.report import Report, Summary
 from vecpg.trainer.reporter import Reporter
 from vecpg.trainer.rollouts import Rollouts
-from vecpg.trainer.schedule import Clock, Schedule
+from vecpg.trainer.schedule import Schedule
 from vecpg.trainer.setup import new_learner, set_up
 from vecpg.trainer.signals import Signals
 
@@ -30,27 +30,22 @@ class Run:
     def __init__(self, job: Job, caller_runs_between_reports: bool) -> None:
         self.setup = setup = set_up(job, caller_runs_between_reports)
         self.config, self._process_group = setup.config, job.process_group
-        self.schedule, self._clock = Schedule(self.config), Clock()
+        self.schedule = schedule = Schedule(self.config)
         self.evaluation: Evaluation | None = None  # the final one
-        self._console = Console(
-            self.config.total_timesteps, self.config.quiet or job.process_group.rank > 0
-        )
+        quiet = self.config.quiet or job.process_group.rank > 0
+        self._console = Console(self.config.total_timesteps, quiet)
         self._log: RunLog | None = None
         self._has_changed_folder = self._has_ended_in_order = self._is_save_due = False
         with ExitStack() as on_error:
             on_error.callback(setup.envs.close)
             self.evaluator = on_error.enter_context(closing(Evaluator(setup, job)))
             self.learner = learner = new_learner(setup, job.code.extra_loss)
-            self.rollouts = Rollouts(
-                setup, learner.actor, self.schedule, self._clock, self._console
-            )
-            self.reporter = Reporter(setup, learner, self.schedule, self._clock)
+            self.rollouts = Rollouts(setup, learner.actor, schedule, self._console)
+            self._reporter = Reporter(setup, learner, schedule)
             self.folder: Path = self._process_group.on_rank_zero(self._claim_folder)
             if self._log:
                 on_error.callback(self._log.folder.abandon)
-            self._checkpoints = Checkpoints(
-                setup, learner, self.schedule, self._clock, self.reporter, self._log, self.folder
-            )
+            self._checkpoints = Checkpoints(setup, learner, schedule, self._log, self.folder)
             self._start_or_resume()
             on_error.pop_all()
         setup.policy.run_dir = self.folder
@@ -77,7 +72,7 @@ class Run:
     def training(self) -> Iterator[None]:
         """The stretch up to a report, in which no code of the caller's runs."""
         with self.setup.rngs.in_effect(), self.learner.holding_weights():
-            self._clock.resume()
+            self.schedule.resume_clock()
             if reason := self.setup.envs.change_by_caller():
                 self.rollouts.move_envs_here(reason)
             yield
@@ -87,7 +82,7 @@ class Run:
         counts = np.array([self.rollouts.commit(), self._checkpoints.is_due, signals.received or 0])
         self._process_group.all_reduce(counts)
         steps, self._is_save_due, must_stop = counts.tolist()
-        self.reporter.note_update(losses)
+        self._reporter.note_update(losses)
         self.schedule.steps += steps
         if must_stop:
             signals.deliver()
@@ -95,21 +90,22 @@ class Run:
             self._save()
 
     def report(self, evaluation: Evaluation | None = None) -> Report:
-        report = self.reporter.report(self.rollouts.collector.episodes, evaluation)
-        self.schedule.reported_steps = report.steps
+        report = self._reporter.report(self.rollouts.collector.episodes, evaluation)
+        self.schedule.last_report = report
         if evaluation is not None:
             self.schedule.eval_return = float(evaluation)
         if self._log:
             self._log.write(report, self.setup.policy)
         self._console.show(report)
-        self.reporter.warn_of_unbounded_values()
+        self._reporter.warn_of_unbounded_values()
         if self._is_save_due:
             self._save()
-        self.reporter.latest = replace(report, seconds=self._clock.read())  # logging counts too
-        return self.reporter.latest
+        report = replace(report, seconds=self.schedule.read_clock())  # logging counts too
+        self.schedule.last_report = report
+        return report
 
     def summary(self) -> Summary:
-        return self.reporter.summary(self.evaluation, self._log.best_return if self._log else None)
+        return self._reporter.summary(self.evaluation, self._log.best_return if self._log else None)
 
     def reopen_envs(self) -> None:
         """After an earlier loop has closed them. All but the running episodes carries over."""
@@ -136,13 +132,12 @@ class Run:
         lost_changes = self.rollouts.start()
         if checkpoint:
             self._checkpoints.restore_collector(checkpoint, self.rollouts.collector)
-        setup, ranks = self.setup, self._process_group.size
-        remarks = env_remarks(setup.envs.reason, lost_changes)
-        self._console.print(
-            headline(setup.envs.name, self.config, remarks, setup.mask_source, ranks)
-        )
+        setup, envs, ranks = self.setup, self.setup.envs, self._process_group.size
+        remarks = env_remarks(envs.reason, lost_changes)
+        self._console.print(headline(envs.name, self.config, remarks, setup.mask_source, ranks))
         if self.schedule.steps:
-            self._console.note_resuming(self.schedule.steps, self.schedule.is_done)
+            remark = ", where it is done already" if self.schedule.is_done else ""
+            self._console.print(f"Resuming from step {self.schedule.steps:,}{remark}")
         if not checkpoint:
             self._begin()
             self._save()
@@ -154,11 +149,10 @@ class Run:
             self._log.reopen()
         if not self._has_changed_folder:
             has_summary = bool(self._log and self._log.earlier_summary)
-            if not (
-                self._process_group.on_rank_zero(lambda: has_summary) and self.schedule.is_done
-            ):
+            had_ended = self._process_group.on_rank_zero(lambda: has_summary)
+            if not (had_ended and self.schedule.is_done):
                 self._begin()
-        self._console.open_bar(self.schedule.reported_steps)
+        self._console.open_bar(self.schedule.last_report.steps)
 
     def _begin(self) -> None:
         """Nothing in the folder changes before this."""
@@ -166,8 +160,8 @@ class Run:
         if self.schedule.steps and self.setup.policy.normalises_observations is False:
             config = replace(config, norm_obs=False)  # format 1 could record true after --init-from
         if self._log:
-            self._log.begin(config, self._checkpoints.log_size, self.schedule.reported_steps)
-        self._clock.resume()
+            self._log.begin(config, self._checkpoints.log_size, self.schedule.last_report.steps)
+        self.schedule.resume_clock()
 
     def _save(self) -> None:
         self._is_save_due = False
@@ -203,11 +197,8 @@ class Run:
         failed_before_update |= isinstance(ending, InputError) and not self.rollouts.awaits_update
         was_stopped = ending is None or isinstance(ending, GeneratorExit | KeyboardInterrupt)
         self.rollouts.discard()
-        if (
-            not self._has_changed_folder
-            or signals.broke_in
-            or not (was_stopped or failed_before_update)
-        ):
+        are_weights_whole = (was_stopped or failed_before_update) and not signals.broke_in
+        if not (are_weights_whole and self._has_changed_folder):
             return
         if failed_before_update and not self._checkpoints.are_weights_finite():
             return
@@ -217,20 +208,17 @@ class Run:
             return
         self._is_save_due = False
         # A report that needs an evaluation is left for whoever resumes.
-        if (
-            self.schedule.steps > self.schedule.reported_steps
-            and not self.schedule.is_evaluation_due
-        ):
+        has_unreported_steps = self.schedule.steps > self.schedule.last_report.steps
+        if has_unreported_steps and not self.schedule.is_evaluation_due:
             self.report()
-        self._clock.resume()
+        self.schedule.resume_clock()
         self._save()
 
     def _conclude(self, ending: BaseException | None) -> None:
         """Print how the run went, and write its summary."""
         schedule, summary = self.schedule, self.summary()
-        reached_target = (
-            schedule.eval_return if schedule.is_done and schedule.progress < 1 else None
-        )
+        ended_early = schedule.is_done and schedule.progress < 1
+        reached_target = schedule.eval_return if ended_early else None
         self._console.conclude(summary, reached_target, self.evaluation)
         if not self._log:
             return

@@ -62,7 +62,7 @@ class Trainer:
     @property
     def report(self) -> Report:
         """The latest report."""
-        return self._checked_run().reporter.latest
+        return self._checked_run().schedule.last_report
 
     @property
     def evaluation(self) -> Evaluation | None:
