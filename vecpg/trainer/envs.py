@@ -55,11 +55,6 @@ class TrainingEnvs:
         """Where the envs keep their tensors, once they are reset; None if they use arrays."""
         return self.current.device if isinstance(self.current, VectorAdapter) else None
 
-    @property
-    def are_in_auto_workers(self) -> bool:
-        """Whether `auto` took them out of this process."""
-        return isinstance(self._current, WorkerPool) and self.config.auto_sampling
-
     def open(self) -> None:
         opened = open_envs(self.source, self.config, self._caller_runs, self._has_user_modules)
         self._current, self.config, self.reason, self._shared_state = opened

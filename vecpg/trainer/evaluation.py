@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
@@ -172,14 +172,14 @@ def play(
     """Play in rounds of one episode per env. Taking the first to finish would favour short ones."""
     require_fit(policy, envs.description, limit)
     limit = limit or envs.description.time_limit or policy.time_limit
+    max_steps = limit or STEP_CAP
     rng = np.random.default_rng([seed, 3]) if sample else None
-    player, first_seed = (
-        _Player(policy, envs, limit or STEP_CAP, rng),
-        env_seed(seed, evaluation=True),
-    )
+    first_seed, info_sums = env_seed(seed, evaluation=True), InfoSums()
     with torch_threads(1), RngStreams(first_seed + SEED_OFFSET_BETWEEN).in_effect():
-        starts = range(0, episodes, envs.num_envs)
-        rounds = [player.play_round(episodes - done, first_seed + done) for done in starts]
+        rounds = [
+            _play_round(policy, envs, episodes - done, first_seed + done, max_steps, rng, info_sums)
+            for done in range(0, episodes, envs.num_envs)
+        ]
     returns, lengths, unfinished = (
         np.concatenate(column)[:episodes] for column in zip(*rounds, strict=True)
     )
@@ -190,58 +190,53 @@ def play(
             "steps, as the env has no time limit. Set one with --eval-max-episode-steps.",
             stacklevel=3,
         )
-    return Evaluation(returns, lengths, capped, player.info_sums.means())
+    return Evaluation(returns, lengths, capped, info_sums.means())
 
 
-class _Round(NamedTuple):
-    """An entry for each env."""
+def _play_round(
+    policy: Policy,
+    envs: Envs,
+    wanted: int,
+    seed: int,
+    max_steps: int,
+    rng: np.random.Generator | None,
+    info_sums: InfoSums,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Play one episode in each of the first `wanted` envs, and add its infos to `info_sums`.
 
-    returns: np.ndarray
-    lengths: np.ndarray
-    unfinished: np.ndarray  # whether the limit, and not the env, ended the episode
+    Returns each env's return, its length, and whether `max_steps` cut its episode short.
+    """
+    codec = policy.observation_codec
+    returns, lengths = np.zeros(envs.num_envs), np.zeros(envs.num_envs, np.int64)
+    running = playing = np.arange(envs.num_envs) < wanted
+    rows = np.zeros((envs.num_envs, codec.size), np.float32)
+    (observations, masks, _), origin = envs.reset(seed), policy.origin
+    while playing.any():
+        try:
+            codec.write(observations, rows, origin, codec.actor_parts)
+            allowed = _allowed_actions(policy, masks, playing) if codec.mask_size else None
+        except BadEnvOutput as error:
+            raise error.in_batch_from(0) from None
+        codec.write_time(max_steps - lengths, rows)
+        if not (finite := codec.are_finite(rows)).all():
+            raise not_finite(int(finite.argmin()), "an observation")
+        actions = policy.act_on_rows(rows, allowed, rng)
+        observations, masks, rewards, valid, episode_ends = envs.step(actions, playing)
+        returns += rewards
+        lengths += playing if valid is None else valid
+        if episode_ends:
+            running = running & ~(episode_ends.terminated | episode_ends.truncated)
+            info_sums.merge(episode_ends.info_sums)
+        playing = running & (lengths < max_steps)
+    if not np.isfinite(returns).all():
+        raise not_finite(int(np.isfinite(returns).argmin()), "a reward")
+    return returns, lengths, running
 
 
-class _Player:
-    def __init__(
-        self, policy: Policy, envs: Envs, limit: int, rng: np.random.Generator | None
-    ) -> None:
-        self._policy, self._envs, self._limit, self._rng = policy, envs, limit, rng
-        self.info_sums = InfoSums()
-
-    def play_round(self, wanted: int, seed: int) -> _Round:
-        """Play one episode in each of the first `wanted` envs."""
-        envs, codec = self._envs, self._policy.observation_codec
-        returns, lengths = np.zeros(envs.num_envs), np.zeros(envs.num_envs, np.int64)
-        running = playing = np.arange(envs.num_envs) < wanted
-        rows = np.zeros((envs.num_envs, codec.size), np.float32)
-        (observations, masks, _), origin = envs.reset(seed), self._policy.origin
-        while playing.any():
-            try:
-                codec.write(observations, rows, origin, codec.actor_parts)
-                allowed = self._allowed(masks, playing)
-            except BadEnvOutput as error:
-                raise error.in_batch_from(0) from None
-            codec.write_time(self._limit - lengths, rows)
-            if not (finite := codec.are_finite(rows)).all():
-                raise not_finite(int(finite.argmin()), "an observation")
-            actions = self._policy.act_on_rows(rows, allowed, self._rng)
-            observations, masks, rewards, valid, episode_ends = envs.step(actions, playing)
-            returns += rewards
-            lengths += playing if valid is None else valid
-            if episode_ends:
-                running = running & ~(episode_ends.terminated | episode_ends.truncated)
-                self.info_sums.merge(episode_ends.info_sums)
-            playing = running & (lengths < self._limit)
-        if not np.isfinite(returns).all():
-            raise not_finite(int(np.isfinite(returns).argmin()), "a reward")
-        return _Round(returns, lengths, running)
-
-    def _allowed(self, masks: object, playing: np.ndarray) -> np.ndarray | None:
-        if not self._policy.observation_codec.mask_size:
-            return None
-        if masks is None:
-            raise InputError("the policy was trained with action masks, and this env gives none")
-        flags = self._policy.action_codec.flat_masks(masks, len(playing))
-        if (stuck := playing & ~self._policy.action_codec.allows_something(flags)).any():
-            raise no_action_allowed(int(stuck.argmax()))
-        return flags
+def _allowed_actions(policy: Policy, masks: object, playing: np.ndarray) -> np.ndarray:
+    if masks is None:
+        raise InputError("the policy was trained with action masks, and this env gives none")
+    flags = policy.action_codec.flat_masks(masks, len(playing))
+    if (stuck := playing & ~policy.action_codec.allows_something(flags)).any():
+        raise no_action_allowed(int(stuck.argmax()))
+    return flags

@@ -35,6 +35,7 @@ class Evaluator:
             source = EnvSource.for_evaluation(job.env, config, job.code.eval_env)
             self._source = source.evaluating(self._seed, bool(setup.mask_source))
             self._limit = source.max_episode_steps
+        self._is_one_per_process = config.has_process_per_env and not is_made(setup.envs.source)
         self._count = envs_at_once(self._source, config.eval_episodes or 1, config.num_envs)
         self._check_early()
 
@@ -50,25 +51,24 @@ class Evaluator:
         if self._source is training.source:
             with use_true_score(self._source):
                 return self._play(training.current, self._seed)
-        workers, was_auto = training.config.num_workers, training.are_in_auto_workers
         training.close()
         with ExitStack() as stack:
             with self._explaining_failure(training_is_open=False):
-                envs = stack.enter_context(self._final_envs(workers, was_auto))
+                envs = stack.enter_context(self._final_envs())
             return self._play(envs, self._seed)
 
     def close(self) -> None:
         self._periodic_envs = None
         self._stack.close()
 
-    def _final_envs(self, workers: int | None, was_auto: bool) -> AbstractContextManager[Envs]:
+    def _final_envs(self) -> AbstractContextManager[Envs]:
         """In workers if training had them, and evaluation takes several envs of the same kind."""
-        source, count = self._source, self._count
-        if not (workers and isinstance(source, EnvSource)):
+        source, count, sampling = self._source, self._count, self._setup.envs.config
+        if not ((workers := sampling.num_workers) and isinstance(source, EnvSource)):
             return self._opened(count)
         if self._is_separate or source.prefers_native or count == 1:
             return self._opened(count)
-        if was_auto:
+        if sampling.auto_sampling:
             return closing(place_envs(source, count, min(workers, count), in_loop=False).envs)
         return closing(self._in_workers(source, count))
 
@@ -133,10 +133,6 @@ class Evaluator:
         native = config.vectorization == "native" and not (self._is_separate or source.wrappers)
         autoreset = config.autoreset if native else None
         return opened(source, count, native, autoreset, config.timeout_key, policy)
-
-    @property
-    def _is_one_per_process(self) -> bool:
-        return self._config.has_process_per_env and not is_made(self._setup.envs.source)
 
     def _in_workers(self, source: EnvSource, count: int) -> WorkerPool:
         workers = count if self._is_one_per_process else min(self._config.num_workers or 1, count)

@@ -9,7 +9,7 @@ from vecpg.config.options import Config, check_options
 from vecpg.config.origins import Origin, Settings
 from vecpg.config.precedence import FromPython, merge_sources
 from vecpg.errors import InputError
-from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup, join_process_group
+from vecpg.system.distributed import ProcessGroup, join_process_group
 
 if TYPE_CHECKING:
     from vecpg.engines.torch.engine import ExtraLoss
@@ -49,8 +49,8 @@ class UserCode(NamedTuple):
 class Job(NamedTuple):
     env: object  # None if the settings have its id
     settings: Settings
-    code: UserCode = UserCode()
-    process_group: ProcessGroup = SINGLE_PROCESS
+    code: UserCode
+    process_group: ProcessGroup
 
     @classmethod
     def from_arguments(cls, env: object, arguments: Mapping[str, Any]) -> Job:

@@ -107,9 +107,8 @@ def set_up(job: Job, caller_runs_between_reports: bool) -> Setup:
 def new_learner(setup: Setup, extra_loss: ExtraLoss | None) -> Learner:
     if extra_loss:
         first_seed = _first_env_seed(setup.config, setup.process_group)
-        extra_loss = partial(
-            _loss_with_rngs, RngStreams(SEED_OFFSET_MAKING + first_seed - 2), extra_loss
-        )
+        rngs = RngStreams(SEED_OFFSET_MAKING + first_seed - 2)
+        extra_loss = partial(_loss_with_rngs, rngs, extra_loss)
     return Learner.from_config(setup.policy, setup.config, extra_loss, setup.process_group)
 
 
@@ -206,7 +205,7 @@ def _keep_uncopyable_modules_here(policy: Policy, envs: TrainingEnvs) -> None:
     try:
         cloudpickle.dumps(deepcopy(policy))
     except Exception as error:
-        if not envs.are_in_auto_workers:
+        if not envs.config.auto_sampling:
             raise InputError(
                 f"your modules cannot be sent to workers ({error}). Use --num-workers 0."
             ) from error
