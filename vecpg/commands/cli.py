@@ -63,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 name = unknown[0].split("=")[0].lstrip("-").replace("-", "_")
                 raise InputError(f"unknown argument {unknown[0]}{suggestion(name)}")
             options = vars(namespace)
-            options.pop("command")(options)
+            options.pop("command")(**options)
     except VecpgError as error:
         print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -73,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _train(options: dict[str, object]) -> None:
+def _train(**options: object) -> None:
     job = Job.from_arguments(None, options)  # which checks the options before the slow imports
     if "num_seeds" in job.settings:
         from vecpg.commands.seeds import train_seeds
@@ -85,31 +85,31 @@ def _train(options: dict[str, object]) -> None:
         train_to_the_end(job)
 
 
-def _evaluate(options: dict[str, Any]) -> None:
-    from vecpg.commands.eval import Playback, play_back
+def _evaluate(
+    folder: Path, best: bool, sample: bool, render: bool, video: str | None, **options: object
+) -> None:
+    from vecpg.commands.eval import play_back
 
-    folder = Path(options.pop("folder"))
-    playback = Playback(*map(options.pop, Playback._fields))
     given, seeds = check_options(options), seed_folders(folder)
-    if seeds and playback.video:
+    if seeds and video:
         raise InputError(f"--video takes the folder of one seed, such as {seeds[0]}")
     for run in seeds or [folder]:
-        print((f"{run.name}, " if seeds else "") + play_back(run, given, playback), flush=True)
+        line = play_back(run, given, best=best, sample=sample, render=render, video=video)
+        print(f"{run.name}, {line}" if seeds else line, flush=True)
 
 
-def _plot(options: dict[str, Any]) -> None:
-    print(vecpg.plot(*options.pop("folders"), **options))
-    print("Saved to " + " and ".join(filter(None, [options["output"], options["csv"]])))
+def _plot(folders: list[str], metric: str, x: str, output: str, csv: str | None) -> None:
+    print(vecpg.plot(*folders, metric=metric, x=x, output=output, csv=csv))
+    print("Saved to " + " and ".join(filter(None, [output, csv])))
 
 
-def _export(options: dict[str, Any]) -> None:
-    folder = Path(options["folder"])
-    policy = vecpg.load(stored_policy(folder, options["best"]))
+def _export(folder: Path, output: str | None, best: bool) -> None:
+    policy = vecpg.load(stored_policy(folder, best))
     default = folder if folder.is_dir() else folder.parent
-    print(vecpg.export(policy, options["output"] or default))
+    print(vecpg.export(policy, output or default))
 
 
-def _sweep(options: dict[str, Any]) -> None:
+def _sweep(**options: Any) -> None:
     vecpg.sweep(**options)
 
 
@@ -135,7 +135,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_training_options(command("train", _train, "Train a policy.", "[options]"))
 
     evaluate = command("eval", _evaluate, "Evaluate a run's policy.", "RUN_DIR [options]")
-    evaluate.add_argument("folder", metavar="RUN_DIR", help="the run's folder")
+    evaluate.add_argument("folder", type=Path, metavar="RUN_DIR", help="the run's folder")
     for name, (alias, text) in _EVAL_OPTIONS.items():
         _add_option(evaluate, name, alias, text)
     evaluate.add_argument("--best", action="store_true", help=_BEST)
@@ -163,7 +163,8 @@ def _parser() -> argparse.ArgumentParser:
     plot.add_argument("--csv", metavar="FILE", help="also write the curves' numbers")
 
     export = command("export", _export, "Write a run's policy as ONNX.", "RUN_DIR [options]")
-    export.add_argument("folder", metavar="RUN_DIR", help="the run's folder, or a policy file")
+    text = "the run's folder, or a policy file"
+    export.add_argument("folder", type=Path, metavar="RUN_DIR", help=text)
     export.add_argument("--output", metavar="FILE", help="(default: policy.onnx in the run)")
     export.add_argument("--best", action="store_true", help=_BEST)
 

@@ -5,7 +5,6 @@ import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import gymnasium as gym
 
@@ -23,35 +22,30 @@ _KWARGS = {"env_kwargs", "eval_env_kwargs"}
 _TIME_LIMITS = {"max_episode_steps", "eval_max_episode_steps"}
 
 
-class Playback(NamedTuple):
-    best: bool
-    sample: bool
-    render: bool
-    video: str | None
-
-
-def play_back(folder: Path, given: Settings, playback: Playback) -> str:
+def play_back(
+    folder: Path, given: Settings, *, best: bool, sample: bool, render: bool, video: str | None
+) -> str:
     """Evaluate a run with `given` over its options, and return the line with the result."""
-    is_watched = playback.render or bool(playback.video)
+    is_watched = render or bool(video)
     if is_watched:
         given = Settings({"eval_episodes": 1}, Origin.DEFAULT).overridden_by(given)
     run = _config(folder, given)
-    policy, source = load(stored_policy(folder, playback.best)), EnvSource.for_evaluation(None, run)
+    policy, source = load(stored_policy(folder, best)), EnvSource.for_evaluation(None, run)
     seed = run.seed if "seed" in given or run.eval_seed is None else run.eval_seed
     native = run.vectorization == "native" and not (run.eval_env_id or source.wrappers)
     with ExitStack() as stack:
         evaluation = evaluate(
             policy,
-            stack.enter_context(closing(_watched(source, playback))) if is_watched else source,
+            stack.enter_context(closing(_watched(source, video))) if is_watched else source,
             run.eval_episodes or Config.eval_episodes,
             seed=seed,
-            sample=playback.sample,
+            sample=sample,
             max_episode_steps=source.max_episode_steps,
             num_envs=1 if run.has_process_per_env else run.num_envs,
             native=native,
             autoreset=run.autoreset if native else None,
         )
-    saved = f"\nSaved to {playback.video}" if playback.video else ""
+    saved = f"\nSaved to {video}" if video else ""
     return f"{source.name}: {evaluation.describe()}{saved}"
 
 
@@ -83,20 +77,21 @@ def _config(folder: Path, given: Settings) -> Config:
     return Config.from_settings(settings)
 
 
-def _watched(source: EnvSource, playback: Playback) -> gym.Env[object, object]:
+def _watched(source: EnvSource, video: str | None) -> gym.Env[object, object]:
+    """An env that records to `video`, or without one shows a window."""
     screens = "DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"
     has_screen = sys.platform != "linux" or any(map(os.environ.get, screens))
-    if playback.render and not has_screen:
+    if not (video or has_screen):
         raise InputError("--render needs a display, and there is none. Use --video FILE.")
     if not has_screen:
         os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ["SDL_VIDEODRIVER"] = "dummy"
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    mode = "human" if playback.render else "rgb_array"
+    mode = "rgb_array" if video else "human"
     try:
         env = replace(source, kwargs=source.kwargs | {"render_mode": mode}).make()
     except InputError as error:
         if "render_mode" not in str(error):
             raise
         raise InputError(f"{source.name} cannot be watched: it takes no render_mode") from error
-    return VideoRecorder(env, Path(playback.video)) if playback.video else env
+    return VideoRecorder(env, Path(video)) if video else env

@@ -25,15 +25,15 @@ class ParallelRuns:
     """
 
     def __init__(self, source: EnvSource, job: Job, processes: int) -> None:
-        self._runner, self.reason = _Runner(source, job), None
+        self._runner = _Runner(source, job)
         state = self._runner.snapshot()
         obstacle = forking.fork_obstacle() or _gpu_obstacle()
         obstacle = obstacle or (state.uncopyable and f"{state.uncopyable} cannot be copied")
-        self._processes = None if obstacle else Processes(processes, self._runner, fork=True)
         if obstacle:
             self._processes = self._new_interpreters(processes)
-        if self._processes is None:
-            self.reason = f"as {obstacle}"
+        else:
+            self._processes = Processes(processes, self._runner, fork=True)
+        self.reason = f"as {obstacle}" if self._processes is None else None
 
     def map(
         self,
@@ -100,9 +100,8 @@ class _Runner:
 
 def with_fresh_modules(job: Job) -> Job:
     """Training changes a module in place. Pickle also copies an extra loss's ties to it."""
-    if not any(
-        hasattr(part, "state_dict") for part in [*job.code.modules.values(), job.code.extra_loss]
-    ):
+    parts = [*job.code.modules.values(), job.code.extra_loss]
+    if not any(hasattr(part, "state_dict") for part in parts):
         return job
     try:
         copy = pickle.loads(cloudpickle.dumps(job.code._replace(eval_env=None)))

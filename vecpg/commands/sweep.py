@@ -84,11 +84,8 @@ def sweep(
     seeds_per_trial = whole(1, _FRESH_SEEDS).check("--seeds-per-trial", seeds_per_trial)
     final_seeds = whole(0, 1000).check("--final-seeds", final_seeds)
     job = Job.from_arguments(env, options)
-    if (
-        is_batched(env)
-        or job.process_group.size > 1
-        or job.settings.keys() & {"num_seeds", "resume"}
-    ):
+    has_run_options = "num_seeds" in job.settings or "resume" in job.settings
+    if is_batched(env) or job.process_group.size > 1 or has_run_options:
         raise InputError("a sweep takes no vector env, torchrun, num_seeds or resume")
     config = resolve(job.settings)
     if not config.eval_episodes:
@@ -229,7 +226,7 @@ class _Search:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         journal = JournalFileBackend(str(self.folder / _JOURNAL_FILE)) if not self.storage else None
         try:
-            study = optuna.create_study(
+            return optuna.create_study(
                 storage=optuna.storages.JournalStorage(journal) if journal else self.storage,
                 study_name=self.name,
                 direction="maximize",
@@ -237,7 +234,6 @@ class _Search:
             )
         except Exception as error:  # each database driver has errors of its own
             raise InputError(f"cannot open the sweep's storage: {error}") from error
-        return study
 
     def _say(self, line: str) -> None:
         if not self.config.quiet:
