@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from vecpg import formulas, returns
-from vecpg.algorithms.backend import Backend, Scalar, Variances
+from vecpg.algorithms.backend import Backend, Variances
 from vecpg.algorithms.running_statistics import inverse_std
 from vecpg.algorithms.timeout_bias import UNMEASURED, ShiftSquares, timeout_shifts
 from vecpg.arrays import ArrayT, copy_of
@@ -31,7 +31,7 @@ class AdvantageEstimator:
 
     def estimate(
         self, backend: Backend[ArrayT], buffer: RolloutBuffer
-    ) -> tuple[Estimates[ArrayT], ShiftSquares[Scalar]]:
+    ) -> tuple[Estimates[ArrayT], ShiftSquares]:
         """The estimates, and how far the inexact treatments of timeouts would move them."""
         config, in_reward_units = self._config, backend.target_moments.unstandardise
         timed_out = buffer.truncated > buffer.terminated  # "and not", in one operation
@@ -39,8 +39,7 @@ class AdvantageEstimator:
         values = all_values[:-1]
 
         # `bootstrap` needs the final values. The inexact treatments report on them if they can.
-        final_values = None
-        shifts: ShiftSquares[Scalar] = UNMEASURED
+        final_values, shifts = None, UNMEASURED
         if config.truncation != "finite-horizon":
             error = buffer.final_observation_error(timed_out)
             if not error:
@@ -68,7 +67,7 @@ class AdvantageEstimator:
 
     def standardise(
         self, backend: Backend[ArrayT], advantages: ArrayT, targets: ArrayT
-    ) -> Variances[Scalar]:
+    ) -> Variances:
         """Put flat estimates into the networks' units, in place. Returns their former variances."""
         config, batch = self._config, backend.batch_moments
         batch.merge(targets[:, None], backend.valid)  # which replaces what it held before

@@ -5,11 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from vecpg.algorithms.backend import Backend, Scalar, Variances
-from vecpg.algorithms.minibatches import MinibatchPlanner
+from vecpg.algorithms.backend import Backend, Variances
 from vecpg.algorithms.running_statistics import TensorMoments
-from vecpg.algorithms.timeout_bias import ShiftSquares
-from vecpg.config.options import Config
+from vecpg.algorithms.timeout_bias import Scalar, ShiftSquares
 from vecpg.engines.interface import TOTALS
 from vecpg.engines.torch.engine import TorchEngine
 from vecpg.engines.torch.placement import on_device
@@ -26,25 +24,18 @@ class DeviceBackend(Backend[Tensor]):
 
     _engine: TorchEngine
 
-    def __init__(
-        self,
-        policy: Policy,
-        config: Config,
-        engine: TorchEngine,
-        planner: MinibatchPlanner,
-        process_group: ProcessGroup,
-    ) -> None:
+    def __init__(self, policy: Policy, engine: TorchEngine, process_group: ProcessGroup) -> None:
         self._policy, self._placement, self._device = policy, engine.placement, engine.device
         self._statistics: list[tuple[Tensor, Tensor]] = []  # each on the host and on the device
         self._mirror: DeviceBuffer | None = None  # for rollouts that were collected on the host
-        super().__init__(policy, config, engine, planner, process_group)
+        super().__init__(policy, engine, process_group)
 
     def begin_update(self, buffer: RolloutBuffer) -> RolloutBuffer:
         if isinstance(buffer, DeviceBuffer):
             self.num_valid = math.inf
         else:
             _, num_valid = buffer.checked_rows()
-            self.num_valid = self._sum_over_ranks(num_valid)
+            (self.num_valid,) = self._sum_over_ranks([num_valid])
             if not self._mirror or self._mirror.valid.shape != buffer.valid.shape:
                 steps, envs = buffer.num_steps, buffer.num_envs
                 self._mirror = DeviceBuffer(self._policy, steps, envs, self._device)
@@ -68,9 +59,13 @@ class DeviceBackend(Backend[Tensor]):
             values = for_all_rows.index_copy_(0, on_device(rows, self._device), values)
         return values.reshape(buffer.valid.shape)
 
+    def sequence_starts(self, buffer: RolloutBuffer, span: int) -> Tensor:
+        rows = torch.arange(len(self.valid), device=self._device)
+        return rows.reshape(buffer.valid.shape)[::span].flatten()
+
     def finish_update(
-        self, totals: Tensor, shifts: ShiftSquares[Scalar], variances: Variances[Scalar]
-    ) -> tuple[list[float], ShiftSquares[float], Variances[float]]:
+        self, totals: Tensor, shifts: ShiftSquares, variances: Variances
+    ) -> tuple[list[float], ShiftSquares, Variances]:
         sums = torch.cat([totals, *map(self._as_vector, shifts)])
         self._process_group.all_reduce(sums)
         parts = [sums, torch.cat([self._as_vector(variance) for variance in variances])]
@@ -99,10 +94,6 @@ class DeviceBackend(Backend[Tensor]):
         self._statistics.append((normaliser.moments, moments))
         self._statistics.append((normaliser.mean_scale_limit, mean_scale_limit))
         return TensorMoments(moments, mean_scale_limit, memory, features, self._process_group)
-
-    def _sequence_starts(self, buffer: RolloutBuffer, span: int) -> Tensor:
-        rows = torch.arange(len(self.valid), device=self._device)
-        return rows.reshape(buffer.valid.shape)[::span].flatten()
 
     def _as_vector(self, scalar: Scalar) -> Tensor:
         if isinstance(scalar, Tensor):

@@ -134,12 +134,8 @@ class Learner:
             observations = flat(buffer.observations)
 
             # New networks ignore their input, so the first rollout is on-policy under any scaling.
-            statistics_just_started = self._normalises and self._start_statistics(
-                backend, observations
-            )
-            if statistics_just_started and {"actor", "critic"}.intersection(
-                self.policy.user_modules
-            ):
+            is_first_scaling = self._normalises and self._start_statistics(backend, observations)
+            if is_first_scaling and {"actor", "critic"}.intersection(self.policy.user_modules):
                 backend.store_statistics()
                 self._recentre_observations()
                 return None  # a user's networks do not ignore their input
@@ -161,7 +157,7 @@ class Learner:
             self._limit_std()
 
             # Observation statistics change last: the update had to see the inputs that acting saw.
-            if self._normalises and not statistics_just_started:
+            if self._normalises and not is_first_scaling:
                 backend.observation_moments.merge(observations, backend.valid)
             totals, shifts, variances = backend.finish_update(totals, shifts, variances)
             self._recentre_observations()
@@ -250,16 +246,14 @@ class Learner:
         buffer.move_origin(self.actor.origin)
         on_tensors = self.config.device != "cpu" or not isinstance(buffer.valid, np.ndarray)
         if on_tensors not in self._backends:
-            self._backends[on_tensors] = self._new_backend(on_tensors)
+            policy, engine, process_group = self.policy, self._engine, self._process_group
+            if not on_tensors:
+                self._backends[on_tensors] = HostBackend(policy, engine, process_group)
+            elif isinstance(engine, TorchEngine):
+                self._backends[on_tensors] = DeviceBackend(policy, engine, process_group)
+            else:
+                raise InputError("a buffer of tensors needs a Learner with engine='torch'")
         return self._backends[on_tensors]
-
-    def _new_backend(self, on_tensors: bool) -> HostBackend | DeviceBackend:
-        policy, config, engine = self.policy, self.config, self._engine
-        if not on_tensors:
-            return HostBackend(policy, config, engine, self._planner, self._process_group)
-        if not isinstance(engine, TorchEngine):
-            raise InputError("a buffer of tensors needs a Learner with engine='torch'")
-        return DeviceBackend(policy, config, engine, self._planner, self._process_group)
 
     def _start_statistics(self, backend: Backend[ArrayT], observations: ArrayT) -> bool:
         """Give a new policy its first observation statistics. Returns whether it did."""
@@ -282,7 +276,14 @@ class Learner:
         self, backend: Backend[ArrayT], buffer: RolloutBuffer, lr_fraction: float
     ) -> Iterator[tuple[MinibatchPlan, MinibatchPlan]]:
         """The actor's and the critic's steps: the same minibatches, or one step for the actor."""
-        config = self.config
+        config, has_memory = self.config, self.policy.observation_codec.state_size
+        span = min(config.memory_steps, buffer.num_steps) if has_memory else 1
+
+        def plans(epochs: int, minibatches: int, learning_rate: float) -> Iterator[MinibatchPlan]:
+            starts = backend.sequence_starts(buffer, span)
+            for plan in self._planner.plans(starts, epochs, minibatches, learning_rate):
+                yield plan._replace(span=span, stride=buffer.num_envs) if span > 1 else plan
+
         step_together = (
             config.algorithm.actor_takes_minibatches
             or self._has_extra_loss
@@ -291,11 +292,11 @@ class Learner:
         minibatches = config.num_minibatches if step_together else config.critic_minibatches
         actor_rate = lr_fraction * config.learning_rate
         critic_rate = lr_fraction * config.critic_learning_rate
-        for critic in backend.plans(buffer, config.update_epochs, minibatches, critic_rate):
+        for critic in plans(config.update_epochs, minibatches, critic_rate):
             if step_together:
                 actor = critic._replace(learning_rate=actor_rate)
             else:
-                (actor,) = backend.plans(buffer, 1, 1, actor_rate)
+                (actor,) = plans(1, 1, actor_rate)
             yield actor, critic
 
     def _limit_std(self) -> None:

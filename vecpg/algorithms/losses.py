@@ -21,11 +21,11 @@ class Losses(NamedTuple):
 
 
 def mean_losses(
-    totals: list[float], variances: Variances[float], epochs: int, has_extra_loss: bool
+    totals: list[float], variances: Variances, epochs: int, has_extra_loss: bool
 ) -> Losses:
     """Name and average an engine's totals. Raises `DivergenceError` if one is not finite."""
-    samples = epochs * max(variances.num_samples, 1)
-    explained = 1 - variances.advantages / variances.targets if variances.targets else 0.0
+    advantage_variance, target_variance, num_samples = map(float, variances)
+    samples = epochs * max(num_samples, 1)
     losses = Losses(
         policy_loss=totals[POLICY_LOSS] / samples,
         approx_kl=totals[KL] / samples,
@@ -33,11 +33,11 @@ def mean_losses(
         entropy=totals[ENTROPY] / samples,
         value_loss=totals[VALUE_LOSS] / samples,
         extra_loss=totals[EXTRA_LOSS] / samples if has_extra_loss else None,
-        explained_variance=explained,
+        explained_variance=1 - advantage_variance / target_variance if target_variance else 0.0,
     )
-    if not math.isfinite(sum(totals) + variances.advantages):
+    if not math.isfinite(sum(totals) + advantage_variance):
         # The first two would spoil all the others, so they are blamed first.
-        suspects = [("advantages", variances.advantages), ("extra_loss", totals[EXTRA_LOSS])]
+        suspects = [("advantages", advantage_variance), ("extra_loss", totals[EXTRA_LOSS])]
         suspects += losses._asdict().items()
         culprit = next(name for name, value in suspects if not math.isfinite(value))
         raise diverged(f"the {culprit}")

@@ -89,7 +89,7 @@ class RunningMoments[ArrayT: (np.ndarray, Tensor)](ABC):
         self._limit = OBSERVATION_LIMIT if self._are_observations else math.inf
         self._is_normalised = np.ones(moments.shape[1], bool) if features is None else features
         columns = np.flatnonzero(self._is_normalised).tolist()
-        self._start, self._stop = (columns[0], columns[-1] + 1) if columns else (0, 0)
+        self._columns = slice(columns[0], columns[-1] + 1) if columns else slice(0, 0)
         self._allocate()
 
     @abstractmethod
@@ -109,7 +109,7 @@ class RunningMoments[ArrayT: (np.ndarray, Tensor)](ABC):
 
     @abstractmethod
     def _allocate(self) -> None:
-        """Make what `merge` needs for the columns `_start` to `_stop`."""
+        """Make what `merge` needs for `_columns`."""
 
     def _pooled(self, batch: ArrayT, table: ArrayT) -> Any:
         """The moments of all ranks' batches, merged in one order so that all get the same bits.
@@ -128,13 +128,13 @@ class ArrayMoments(RunningMoments[np.ndarray]):
     """On the host, where rows are selected by their indices."""
 
     def _allocate(self) -> None:
-        size = self._stop - self._start
+        size = self._columns.stop - self._columns.start
         self._batch = np.zeros((3, size))
         self._is_suspect = np.zeros(size, bool)
         self._no_bounds = np.repeat([[-np.inf], [np.inf]], size, 1)
 
     def merge(self, data: Floats2D, rows: RowIndices) -> None:
-        batch, start = self._batch, self._start
+        batch, start = self._batch, self._columns.start
         _measure(data, rows, start, self._no_bounds, batch)
         if self._are_observations and _find_suspects(
             batch, self._moments, start, self._is_normalised, self._is_suspect
@@ -154,7 +154,7 @@ class ArrayMoments(RunningMoments[np.ndarray]):
         )
 
     def _plausible_bounds(self, data: Floats2D, rows: RowIndices) -> Doubles2D:
-        columns = self._start + np.flatnonzero(self._is_suspect)
+        columns = self._columns.start + np.flatnonzero(self._is_suspect)
         rows = rows[:: outliers.sampling_stride(len(rows), len(self._is_suspect))]
         ordered = np.sort(data[rows, columns[:, None]]).T.astype(np.float64)
         bounds = self._no_bounds.copy()
@@ -168,14 +168,13 @@ class TensorMoments(RunningMoments[Tensor]):
     """On a device, where rows are selected by flags and nothing is read."""
 
     def _allocate(self) -> None:
-        self._columns = slice(self._start, self._stop)
         self._flags = torch.from_numpy(self._is_normalised[self._columns]).to(self._moments.device)
 
     def merge(self, data: Tensor, rows: Tensor) -> None:
         data = data[: len(rows), self._columns]
         old, old_scale = self._moments[:, self._columns], self.scale[self._columns]
         batch = _tensor_moments(data, rows)
-        if self._are_observations and self._stop:
+        if self._are_observations and self._columns.stop:
             clipped = data.clamp(*_tensor_bounds(data, rows, old))
             batch = _tensor_moments(clipped, rows).where(_may_have_outliers(old, batch), batch)
         if self._process_group.size > 1:

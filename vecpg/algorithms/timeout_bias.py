@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,15 +13,14 @@ from vecpg.kernels.jit import Doubles, Flags2D, Floats, Floats2D, Ints, inlined,
 from vecpg.rollout.buffer import RolloutBuffer
 from vecpg.system.files import are_finite_numbers, require_valid
 
-# A tensor until it is read. As a type parameter, mypy would not take it to be covariant.
-ScalarT = TypeVar("ScalarT", bound=float | Tensor, covariant=True)
+type Scalar = float | Tensor  # on a device, a tensor until the update reads its results
 
 
-class ShiftSquares(NamedTuple, Generic[ScalarT]):  # noqa: UP046
+class ShiftSquares(NamedTuple):
     """Sums over a rollout of the squared changes of its targets from those of `bootstrap`."""
 
-    terminal: ScalarT
-    last_value: ScalarT
+    terminal: Scalar
+    last_value: Scalar
     unmeasured: float = 0.0  # the number of ranks that had no final observations to measure with
 
 
@@ -43,9 +42,9 @@ class TimeoutBias:
         self._squares, self._reported = np.zeros(3), np.zeros(3)
         self._is_unmeasured = False
 
-    def add(self, shifts: ShiftSquares[float], advantage_squares: float) -> None:
+    def add(self, shifts: ShiftSquares, advantage_squares: Scalar) -> None:
         self._is_unmeasured |= shifts.unmeasured > 0
-        self._squares += shifts.terminal, shifts.last_value, advantage_squares
+        self._squares += np.array([shifts.terminal, shifts.last_value, advantage_squares])
 
     def overall(self) -> TargetShifts | None:
         """The shifts over all samples so far."""
@@ -84,9 +83,8 @@ def squared_shifts(
     """
     decay = (gamma * gae_lambda) ** 2
     sum_of_decays = steps if decay == 1 else (1 - decay**steps) / (1 - decay)
-    return sum_of_decays * (gamma * final_value) ** 2, sum_of_decays * (
-        gamma * (value - final_value)
-    ) ** 2
+    terminal, last_value = gamma * final_value, gamma * (value - final_value)
+    return sum_of_decays * terminal**2, sum_of_decays * last_value**2
 
 
 _squared_shifts = inlined(squared_shifts)
@@ -94,7 +92,7 @@ _squared_shifts = inlined(squared_shifts)
 
 def timeout_shifts(
     buffer: RolloutBuffer, values: ArrayT, final_values: ArrayT, gamma: float, gae_lambda: float
-) -> ShiftSquares[float | Tensor]:
+) -> ShiftSquares:
     """`squared_shifts` summed over a rollout, whose `values` are [T, N].
 
     An array of `final_values` has an entry for each timeout. A tensor is [T, N], a static shape.
@@ -111,7 +109,7 @@ def timeout_shifts(
 
 def _shifts_of_tensors(
     buffer: RolloutBuffer, values: Tensor, final_values: Tensor, gamma: float, gae_lambda: float
-) -> ShiftSquares[Tensor]:
+) -> ShiftSquares:
     step = torch.arange(buffer.num_steps, device=values.device)[:, None]
     starts_episode = (buffer.terminated | buffer.truncated | ~buffer.valid).roll(1, 0)
     steps = step + 1 - step.where(starts_episode, 0).cummax(0).values
