@@ -42,13 +42,10 @@ class CompiledActor:
         self.origin = origin
         mask_start = observation_codec.mask.start if observation_codec.mask_size else -1
         self.network = build_network(layers, normaliser, 0, action_codec.choice_sizes, mask_start)
-        self.on_refresh: Callable[[], None] = lambda: None
+        self.refresh: Callable[[], None] = lambda: None  # the engine sets this on its actor
 
     def __reduce__(self) -> tuple[object, ...]:
         return CompiledActor, self._arguments  # built anew, as pickle would lose the alignment
-
-    def refresh(self) -> None:
-        self.on_refresh()
 
     def bind(self, rollout: RolloutSlice) -> Callable[[int], bool]:
         return partial(unchecked(_act_once), with_new_scratch(self.network), self.units, rollout)

@@ -55,7 +55,7 @@ class CompiledEngine:
         self.actor = CompiledActor(
             actor_layers, codec, policy.action_codec, normaliser, policy.origin
         )
-        self.actor.on_refresh = self._refresh_actor
+        self.actor.refresh = self._refresh_actor
         critic_network = build_network(critic_layers, normaliser, codec.critic.start)
         self._actor = _NetworkOptimiser(actor, self.actor.network, (cores + 1) // 2)
         self._critic = _NetworkOptimiser(critic, critic_network, max(cores // 2, 1))
