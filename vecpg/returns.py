@@ -44,7 +44,7 @@ def discounted_returns(
         truncated: [T, N] flags of timeouts.
         gamma: The discount, in [0, 1].
     """
-    return _scan([rewards, next_values, next_values], [terminated, truncated], True, gamma, 1.0)
+    return _scan([rewards, next_values, next_values, terminated, truncated], True, gamma, 1.0)
 
 
 def gae(
@@ -70,7 +70,7 @@ def gae(
         gamma: The discount, in [0, 1].
         gae_lambda: From 0, for the one-step TD error, to 1, for the return less the value.
     """
-    return _scan([rewards, values, next_values], [terminated, truncated], False, gamma, gae_lambda)
+    return _scan([rewards, values, next_values, terminated, truncated], False, gamma, gae_lambda)
 
 
 def successor_values(
@@ -109,17 +109,14 @@ def successor_values(
     return next_values
 
 
-def _scan(
-    floats: list[Array], flags: list[Array], as_return: bool, gamma: float, gae_lambda: float
-) -> Any:
+def _scan(arrays: list[Array], as_return: bool, gamma: float, gae_lambda: float) -> Any:
     """Check the arguments, and run the recurrence in the way that suits their kind.
 
-    `floats` are rewards, values and next values; `flags` are terminated and truncated. With
-    `as_return` the values count as 0, except where the return bootstraps.
+    `arrays` are rewards, values, next values, terminated and truncated. With `as_return` the
+    values count as 0, except where the return bootstraps.
     """
     if not (0 <= gamma <= 1 and 0 <= gae_lambda <= 1):
         raise InputError(f"gamma and gae_lambda must be in [0, 1]; got {gamma} and {gae_lambda}")
-    arrays = floats + flags
     shapes = [tuple(np.shape(array)) for array in arrays]
     if len(shapes[0]) != 2 or shapes.count(shapes[0]) != len(shapes):
         raise InputError(f"expected arrays of one shape [T, N]; got {sorted(set(shapes))}")

@@ -20,7 +20,6 @@ def holds_run(path: Path) -> bool:
 
 def seed_folders(path: Path) -> list[Path]:
     """The folders seed-N of a run of several seeds, in the order of N."""
-    found = [folder for folder in path.glob("seed-*") if folder.is_dir()]
-    suffixes = {folder: folder.name.removeprefix("seed-") for folder in found}
-    numbered = [folder for folder in found if suffixes[folder].isdecimal()]
+    suffixes = {folder: folder.name.removeprefix("seed-") for folder in path.glob("seed-*")}
+    numbered = [folder for folder in suffixes if suffixes[folder].isdecimal() and folder.is_dir()]
     return sorted(numbered, key=lambda folder: int(suffixes[folder]))
