@@ -11,6 +11,7 @@ import torch
 from gymnasium.spaces import Space
 from torch import Tensor, nn
 
+from vecpg import formulas
 from vecpg.config.options import check_options
 from vecpg.envs.actions import ActionCodec
 from vecpg.envs.isolation.global_generators import RngStreams
@@ -145,18 +146,22 @@ class Model(nn.Module):
     def _build_networks(
         self, modules: dict[str, nn.Module], options: Mapping[str, Any], initialise: bool
     ) -> None:
-        self.trunk = Trunk(
-            self.observation_codec, modules, options["memory"], options["memory_size"]
-        )
-        actor_input, critic_input = self.trunk(self.trunk.blank_inputs())
-        blank_inputs = {"actor": actor_input, "critic": critic_input}
+        codec = self.observation_codec
+
+        def blank_inputs() -> Inputs:  # for finding the layers' sizes
+            return self.inputs(torch.zeros(2, codec.size, dtype=torch.float32), (0.0, 1.0, 1.0))
+
+        memory, memory_size = options["memory"], options["memory_size"]
+        self.trunk = Trunk(codec, modules, memory, memory_size, blank_inputs())
+        actor_input, critic_input = self.trunk(blank_inputs())
+        network_inputs = {"actor": actor_input, "critic": critic_input}
 
         def build(role: str, hidden: Sequence[int], outputs: int, num_continuous: int) -> Network:
             if role not in modules:
-                sizes = [blank_inputs[role].shape[1], *hidden, outputs]
+                sizes = [network_inputs[role].shape[1], *hidden, outputs]
                 return MLP(sizes, self.activation, num_continuous, initialise)
             network = UserNetwork(modules[role], role, outputs, num_continuous)
-            network(blank_inputs[role])  # checks its output, and sizes any lazy layer
+            network(network_inputs[role])  # checks its output, and sizes any lazy layer
             return network
 
         outputs, logits = self.action_codec.num_outputs, self.action_codec.num_logits
@@ -193,7 +198,14 @@ class Model(nn.Module):
 
     def inputs(self, rows: Tensor, mean_scale_limit: Iterable[Tensor | float]) -> Inputs:
         """Split and normalise observation rows. `mean_scale_limit` must be on their device."""
-        return Inputs.from_rows(self.observation_codec, rows, mean_scale_limit)
+        codec = self.observation_codec
+        features = rows if codec.num_features == codec.size else rows[:, : codec.num_features]
+        return Inputs(
+            formulas.normalised(features, *mean_scale_limit),
+            {part.leaf.name: part.cells(rows, torch.uint8) for part in codec.images},
+            rows[:, codec.mask] if codec.mask_size else None,
+            rows[:, codec.state] if codec.state_size else None,
+        )
 
     def sample_actions(self, inputs: Inputs, noise: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Sample raw actions. Returns them, their log-probabilities and the memory's next state."""

@@ -1,7 +1,7 @@
 """The actor's and the critic's torch modules, and the normalisers of observations and values."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Self
@@ -51,14 +51,10 @@ class MLP(Network):
     """
 
     def __init__(
-        self,
-        sizes: Sequence[int],
-        activation: str,
-        num_continuous: int = 0,
-        initialise: bool = True,
+        self, sizes: list[int], activation: str, num_continuous: int, initialise: bool
     ) -> None:
         super().__init__(num_continuous)
-        self.sizes = list(sizes)
+        self.sizes = sizes
         self.activation = {"tanh": _tanh, "relu": torch.relu}[activation]
         # A plain list is faster to index than a ModuleList, and has a type.
         self._linear = [nn.Linear(*shape, dtype=torch.float32) for shape in pairwise(sizes)]
@@ -95,7 +91,7 @@ def _tanh(x: Tensor) -> Tensor:
 class UserNetwork(Network):
     """A user's actor or critic. A critic gets a 1x1 linear head, for `rescale` to change."""
 
-    def __init__(self, module: nn.Module, role: str, outputs: int, num_continuous: int = 0) -> None:
+    def __init__(self, module: nn.Module, role: str, outputs: int, num_continuous: int) -> None:
         super().__init__(num_continuous)
         self.module, self._role, self._outputs = module, role, outputs
         self.scale = nn.Linear(1, 1, dtype=torch.float32) if role == "critic" else None

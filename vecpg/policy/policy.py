@@ -173,7 +173,7 @@ class Policy(Model):
         )
 
     def act_on_rows(
-        self, rows: Rows, masks: np.ndarray | None = None, rng: np.random.Generator | None = None
+        self, rows: Rows, masks: np.ndarray | None, rng: np.random.Generator | None = None
     ) -> Any:
         """Env actions for encoded observations: the most likely ones, or with `rng` sampled ones.
 
@@ -211,9 +211,8 @@ class Policy(Model):
         noise = np.empty((len(rows), self.action_codec.size), np.float32)
         self.action_codec.draw_noise(rng, noise)
         with torch.inference_mode():
-            inputs = self._to_inputs(rows, masks)
             actions, log_probs, state = self.sample_actions(
-                inputs, torch.from_numpy(noise).to(self.device)
+                self._to_inputs(rows, masks), torch.from_numpy(noise).to(self.device)
             )
         self._write_state(state, rows)
         return actions.numpy(force=True), log_probs.numpy(force=True)
@@ -224,8 +223,6 @@ class Policy(Model):
         inputs = self.inputs(torch.from_numpy(rows).to(device), mean_scale_limit)
         if masks is None:
             return inputs
-        if self.observation_codec.mask_size:
-            rows[:, self.observation_codec.mask] = masks
         return inputs._replace(mask=torch.from_numpy(masks).to(device))
 
     def _write_state(self, state: torch.Tensor | None, rows: Rows) -> None:

@@ -29,7 +29,6 @@ from vecpg.system.files import (
 )
 from vecpg.system.run_files import POLICY_FILE
 
-_SPACES = "observation_space", "action_space"
 _SETTINGS = (POLICY_OPTIONS - {"seed", "initial_std"}) | {"time_limit", "masked"}
 _REQUIRED_OPTIONS = {"hidden_sizes", "activation", "memory", "memory_size"}
 _USER_MODULE_PREFIXES = "trunk.encoder.", "actor.module.", "critic.module."
@@ -102,7 +101,7 @@ def to_archive(policy: Policy) -> Archive:
     """A snapshot of the policy, which further training does not change."""
     arrays = {name: tensor.numpy(force=True).copy() for name, tensor in policy.state_dict().items()}
     description = {"settings": policy.settings, "own_modules": policy.user_modules}
-    for name in _SPACES:
+    for name in ("observation_space", "action_space"):
         description[name] = describe_space(getattr(policy, name), name, arrays)
     if policy.user_modules:
         arrays |= make_probe(policy)
@@ -129,12 +128,10 @@ def _read_architecture(archive: Archive, file: Path) -> _Architecture:
     max_space_size = stored_size + _SPACE_SIZE_ALLOWANCE
     with reporting_damage(file, wrap_vecpg_errors=True):
         settings, roles = dict(description["settings"]), description["own_modules"]
-        require_valid(
-            settings.keys() == _SETTINGS and type(settings["masked"]) is bool, "its settings"
-        )
-        require_valid(
-            [role for role in ROLES if role in roles] == list(roles), "its list of modules"
-        )
+        require_valid(settings.keys() == _SETTINGS, "its settings")
+        require_valid(type(settings["masked"]) is bool, "its settings")
+        known_roles = [role for role in ROLES if role in roles]
+        require_valid(known_roles == list(roles), "its list of modules")
         options = check_options({name: settings[name] for name in _SETTINGS & POLICY_OPTIONS})
         require_valid(options.keys() >= _REQUIRED_OPTIONS, "its settings")
         if settings["time_limit"] is not None:

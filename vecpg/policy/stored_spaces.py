@@ -51,9 +51,7 @@ def read_space(description: JsonObject, arrays: dict[str, np.ndarray]) -> Space[
             return spaces.Tuple(branches)
         case "Box", [low, high]:
             return spaces.Box(low, high, dtype=low.dtype)
-        case "Discrete", [count, start] if count.dtype == np.int64:
-            return spaces.Discrete(int(count), start=int(start))
-        case "Discrete", [count, start]:  # only newer versions of gymnasium take a dtype
+        case "Discrete", [count, start]:
             return spaces.Discrete(int(count), start=int(start), dtype=count.dtype)
         case "MultiDiscrete", [counts, starts]:
             return spaces.MultiDiscrete(counts, dtype=counts.dtype, start=starts)

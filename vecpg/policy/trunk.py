@@ -1,13 +1,12 @@
 """The layers before the actor and the critic: image encoders, a user's encoder, and memory."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from vecpg import formulas
 from vecpg.envs.observations import ObservationCodec, ObservationPart
 from vecpg.envs.spaces import leaves, unflatten
 from vecpg.errors import InputError
@@ -15,7 +14,7 @@ from vecpg.policy.images import ImageEncoder, as_channels_first
 from vecpg.policy.memory import Memory
 
 # Features, or an observation nested as its space is.
-type TensorTree = "Tensor | dict[str, TensorTree] | tuple[TensorTree, ...] | None"
+type TensorTree = Tensor | dict[str, TensorTree] | tuple[TensorTree, ...] | None
 # Within one forward pass, so that an image that both networks read is encoded once.
 _ImageCache = dict[ObservationPart, Tensor]
 
@@ -27,18 +26,6 @@ class Inputs(NamedTuple):
     images: dict[str, Tensor]  # by the part's name, flat and in their stored dtype
     mask: Tensor | None
     state: Tensor | None
-
-    @classmethod
-    def from_rows(
-        cls, codec: ObservationCodec, rows: Tensor, mean_scale_limit: Iterable[Tensor | float]
-    ) -> Inputs:
-        features = rows if codec.num_features == codec.size else rows[:, : codec.num_features]
-        return cls(
-            formulas.normalised(features, *mean_scale_limit),
-            {part.leaf.name: part.cells(rows, torch.uint8) for part in codec.images},
-            rows[:, codec.mask] if codec.mask_size else None,
-            rows[:, codec.state] if codec.state_size else None,
-        )
 
 
 class Trunk(nn.Module):
@@ -59,6 +46,7 @@ class Trunk(nn.Module):
         user_modules: Mapping[str, nn.Module],
         memory: str,
         memory_size: int,
+        blank_inputs: Inputs,
     ) -> None:
         super().__init__()
         self._codec = codec
@@ -82,13 +70,8 @@ class Trunk(nn.Module):
 
         self.memory = None
         if memory != "none":
-            input_size = self._encode(self.blank_inputs(), {}).shape[1]
+            input_size = self._encode(blank_inputs, {}).shape[1]
             self.memory = Memory(memory, input_size, memory_size)
-
-    def blank_inputs(self) -> Inputs:
-        """A batch of two rows of zeros, for finding the layers' sizes."""
-        rows = torch.zeros(2, self._codec.size, dtype=torch.float32)
-        return Inputs.from_rows(self._codec, rows, (0.0, 1.0, 1.0))
 
     def for_actor(self, inputs: Inputs) -> tuple[TensorTree, Tensor | None]:
         """The actor's input for one env step, and the memory's next state."""
