@@ -115,15 +115,12 @@ def _preset(given: Settings) -> Settings:
     matches = [table for table in _presets() if fnmatchcase(env_name, table["ids"])]
     if not matches or not given.get("preset", True):
         return Settings({})
-    preset = Settings(
-        check_options(matches[0].get(given.get("algo", Config.algo), {})), Origin.PRESET
-    )
+    options = matches[0].get(given.get("algo", Config.algo), {})
+    preset = Settings(check_options(options), Origin.PRESET)
     # A preset's rollout length and minibatches suit only its own shape of rollout.
     num_envs = preset.get("num_envs", Config.num_envs)
-    if given.get("num_envs", num_envs) != num_envs or given.keys() & {
-        "num_steps",
-        "whole_episodes",
-    }:
+    has_other_length = "num_steps" in given or "whole_episodes" in given
+    if has_other_length or given.get("num_envs", num_envs) != num_envs:
         return preset.without({"num_steps", "num_minibatches"})
     return preset
 

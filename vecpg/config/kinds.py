@@ -68,10 +68,6 @@ def several(kind: Kind, max_length: int) -> Kind:
     return Kind(expected, accepts, convert, kind.argparse | {"nargs": "*"})
 
 
-def _is_wrapper(value: object) -> bool:
-    return callable(value) or isinstance(value, str)
-
-
 def literal(text: str) -> object:
     """The number, truth value, None or container that `text` spells; otherwise the text itself."""
     words = {"true": True, "false": False, "none": None, "null": None}
@@ -82,7 +78,7 @@ def literal(text: str) -> object:
 
 
 def _is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, Integral | Real) and not isinstance(value, bool)
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def _are_keywords(value: object) -> bool:
@@ -113,7 +109,10 @@ RUN_OR_SWITCH = Kind(
 )
 KEY = Kind("a key", lambda value: isinstance(value, str | Integral), str, {"metavar": "KEY"})
 WRAPPER = Kind(
-    "an import path or a function", _is_wrapper, lambda value: value, {"metavar": "PATH"}
+    "an import path or a function",
+    lambda value: callable(value) or isinstance(value, str),
+    lambda value: value,
+    {"metavar": "PATH"},
 )
 KEYWORDS = Kind(
     "KEY=VALUE pairs, or a dict",

@@ -291,24 +291,24 @@ class Config:
 
     # These are no options, but say how the options came about.
     origins: Mapping[str, Origin] = field(default_factory=dict)
-    auto_sampling: bool = False  # whether vecpg chose the sampling path, and so may overrule it
     device_reason: str | None = None  # why `auto` took the device
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Config:
         """Takes the values as they are, and fills in none."""
-        left_to_auto = [
-            name for name in options_with(Role.CHOSEN) if settings.get(name, "auto") == "auto"
-        ]
-        origins = settings.origins | dict.fromkeys(left_to_auto, Origin.AUTO)
-        auto_sampling = all(
-            origins[name] is Origin.AUTO for name in ("vectorization", "num_workers")
-        )
-        return cls(**settings, origins=origins, auto_sampling=auto_sampling)
+        chosen = options_with(Role.CHOSEN)
+        by_auto = {name: Origin.AUTO for name in chosen if settings.get(name, "auto") == "auto"}
+        return cls(**settings, origins=settings.origins | by_auto)
 
     @property
     def algorithm(self) -> Algorithm:
         return ALGORITHMS[self.algo]
+
+    @property
+    def auto_sampling(self) -> bool:
+        """Whether vecpg chose the sampling path, and so may overrule it."""
+        names = "vectorization", "num_workers"
+        return all(self.origins.get(name) is Origin.AUTO for name in names)
 
     @property
     def has_process_per_env(self) -> bool:
@@ -324,10 +324,9 @@ class Config:
             unused.add("num_steps")
         if self.memory == "none":
             unused |= {"memory_size", "memory_steps"}
+        unused |= {name for name in OPTIONS if getattr(self, name) is None}
         values = {name: getattr(self, name) for name in OPTIONS if name not in unused}
-        return Settings(
-            {name: values[name] for name in values if values[name] is not None}, self.origins
-        )
+        return Settings(values, self.origins)
 
 
 OPTIONS: dict[str, Option] = {
@@ -372,13 +371,8 @@ def check_options(options: Mapping[str, object]) -> Settings:
     options = dict(options)
     if "no_preset" in options:  # the flag's own spelling
         options["preset"] = not check_option("preset", options.pop("no_preset"))
-    return Settings(
-        {
-            name: check_option(name, value)
-            for name, value in options.items()
-            if value is not None or name not in OPTIONS
-        }
-    )
+    given = [name for name in options if options[name] is not None or name not in OPTIONS]
+    return Settings({name: check_option(name, options[name]) for name in given})
 
 
 def suggestion(name: str) -> str:

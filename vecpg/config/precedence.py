@@ -32,13 +32,13 @@ def merge_sources(given: Settings, python: FromPython, process_group: ProcessGro
     if "config" in given:
         read = partial(read_options, Path(given["config"]), needs_env=True)
         given = _override(process_group.on_rank_zero(read), given.without({"config"}), python)
-    stored = (
-        process_group.on_rank_zero(partial(_run_to_resume, given)) if given.get("resume") else None
-    )
+    stored = None
+    if given.get("resume"):
+        stored = process_group.on_rank_zero(partial(_run_to_resume, given))
     if stored is not None:
         given = _resume(stored, given, python)
     elif "init_from" in given:
-        given = _start_from_policy(given, python, process_group)
+        given = _start_from_policy(given, python.env, process_group)
     if isinstance(given.get("resume"), str):
         given = given.overridden_by({"run_dir": given["resume"], "resume": True})
     require_stored(given)
@@ -126,13 +126,11 @@ def _resume(stored: Settings, given: Settings, python: FromPython) -> Settings:
     return _override(stored, given, python)
 
 
-def _start_from_policy(
-    given: Settings, python: FromPython, process_group: ProcessGroup
-) -> Settings:
+def _start_from_policy(given: Settings, env: object, process_group: ProcessGroup) -> Settings:
     path = Path(given["init_from"]).expanduser()
     network, task = process_group.on_rank_zero(partial(_network_and_task, path))
     _refuse_changes(network, given, "--init-from takes the network as it is")
-    if python.env is not None or given.get("env_id", task.get("env_id")) != task.get("env_id"):
+    if env is not None or given.get("env_id", task.get("env_id")) != task.get("env_id"):
         task = task.without(options_with(Role.ENV))
     return network.overridden_by(task).overridden_by(given)
 
