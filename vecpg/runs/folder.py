@@ -42,7 +42,7 @@ class RunFolder:
 
     Attributes:
         path: The absolute path, as an env may change the working folder.
-        shown_path: The path as the user gave it, for messages.
+        display_path: The path as the user gave it, for messages.
         is_new: Whether it holds nothing trained yet, so that `abandon` may remove it.
         log_size: The length in bytes that this process has left the log at.
     """
@@ -51,8 +51,7 @@ class RunFolder:
         from filelock import FileLock
 
         with _blaming_run_dir():
-            run_dir = config.run_dir
-            path = Path(run_dir).expanduser() if run_dir else _new_folder(name, config)
+            path = Path(config.run_dir or _new_folder(name, config)).expanduser()
             path.mkdir(parents=True, exist_ok=True)
         self.display_path, self.path = path, path.absolute()
         self._lock = FileLock(self.path / LOCK_FILE, _LOCK_TIMEOUT, thread_local=False)
@@ -84,7 +83,6 @@ class RunFolder:
         write_options(self.path / CONFIG_FILE, options)
 
     def log_size_on_disk(self) -> int:
-        """The log's length on disk, in bytes."""
         path = self.path / METRICS_FILE
         return path.stat().st_size if path.exists() else 0
 

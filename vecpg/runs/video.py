@@ -28,9 +28,8 @@ class VideoRecorder(gym.Wrapper[ObsType, ActType, ObsType, ActType]):
         if path.suffix.lower() not in _FORMATS:
             raise InputError(f"--video must end in .mp4 or .gif; got {path}")
         require_extra("video", "--video", "imageio_ffmpeg")
-        with reporting_write_errors(
-            path
-        ):  # ffmpeg would report an unwritable file only as a broken pipe
+        # ffmpeg would report an unwritable file only as a broken pipe.
+        with reporting_write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.open("ab").close()
         self._path = path.absolute()

@@ -128,15 +128,14 @@ def _full_name(metric: str, logged: set[str]) -> str:
 
 
 def _curve(runs: list[Run], logs: dict[Path, list[dict[str, float]]], x: str, metric: str) -> Curve:
-    series = [
-        [(line[x], line[metric]) for line in logs[run.folder] if metric in line] for run in runs
-    ]
-    for run, points in zip(runs, series, strict=True):
+    series = {}
+    for run in runs:
+        points = [(line[x], line[metric]) for line in logs[run.folder] if metric in line]
         if not points:
             raise InputError(f"{run.folder} has logged no {metric}. Leave it out, or pick another.")
-    curve = aggregate.curve(series)
+        series[run.folder] = points
+    curve = aggregate.curve(list(series.values()))
     if curve is None:
-        last_xs = [points[-1][0] for points in series]
-        shortest = runs[last_xs.index(min(last_xs))]
-        raise InputError(f"{shortest.folder} ends before other seeds log {metric}. Leave it out.")
+        shortest = min(series, key=lambda folder: series[folder][-1][0])
+        raise InputError(f"{shortest} ends before other seeds log {metric}. Leave it out.")
     return curve
