@@ -15,7 +15,7 @@ from vecpg.system.distributed import ProcessGroup, local_rank
 from vecpg.system.files import read_archive, reporting_damage
 from vecpg.system.gpus import gpu_count
 from vecpg.system.machine import usable_cores
-from vecpg.system.run_files import CONFIG_FILE, POLICY_FILE, holds_run, seed_folders
+from vecpg.system.run_files import CONFIG_FILE, holds_run, policy_file, seed_folders
 
 DEFAULT_ENV = "CartPole-v1"
 
@@ -137,8 +137,7 @@ def _start_from_policy(given: Settings, env: object, process_group: ProcessGroup
 
 def _network_and_task(path: Path) -> tuple[Settings, Settings]:
     """The options of a stored policy's network, and those of the task that it was trained on."""
-    path = next(iter(seed_folders(path)), path)
-    file = path / POLICY_FILE if path.is_dir() else path
+    file = policy_file(next(iter(seed_folders(path)), path))
     if not file.is_file():
         raise InputError(f"--init-from needs a run's folder or a policy file; there is no {file}")
     with reporting_damage(file):

@@ -139,7 +139,7 @@ class LeafCheck:
             raise self._error(f"is {reprlib.repr(values)}, which is no array of numbers")
         if array.shape != shape:
             raise self._error(f"has shape {array.shape}, not {shape}")
-        if self._needs_limits_checked(array):
+        if self.limits and not self._is_surely_inside(array):
             outside = outside_limits(array, *self.limits, array.dtype.kind == "f")
             if np.count_nonzero(outside):
                 low, high = (np.broadcast_to(end, shape)[outside].flat[0] for end in self.limits)
@@ -147,13 +147,14 @@ class LeafCheck:
                 raise self._error(f"holds {value:.7g}, not a whole number from {low} to {high}")
         return array if array.dtype == self._dtype else array.astype(self._dtype)
 
-    def _needs_limits_checked(self, array: np.ndarray) -> bool:
+    def _is_surely_inside(self, array: np.ndarray) -> bool:
+        """A quick test of the limits, which settles the usual cases."""
         if not self.is_discrete:
-            return bool(self.limits) and not np.can_cast(array.dtype, self._dtype)
+            return np.can_cast(array.dtype, self._dtype)
         if array.ndim != 1 or not 0 < len(array) <= _FEW or array.dtype.kind != "i":
-            return True
+            return False
         numbers = array.tolist()
-        return min(numbers) not in self._members or max(numbers) not in self._members
+        return min(numbers) in self._members and max(numbers) in self._members
 
     def _error(self, problem: str) -> BadEnvOutput:
         part = f" whose part {self.leaf.name}" if self.leaf.path else " that"

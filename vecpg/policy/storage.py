@@ -27,7 +27,7 @@ from vecpg.system.files import (
     require_valid,
     write_archive,
 )
-from vecpg.system.run_files import POLICY_FILE
+from vecpg.system.run_files import policy_file
 
 _SETTINGS = (POLICY_OPTIONS - {"seed", "initial_std"}) | {"time_limit", "masked"}
 _REQUIRED_OPTIONS = {"hidden_sizes", "activation", "memory", "memory_size"}
@@ -91,10 +91,6 @@ def load(
     _load_weights(policy, archive, file)
     policy.run_dir = Path(path) if Path(path).is_dir() else None
     return policy
-
-
-def policy_file(path: str | PathLike[str]) -> Path:
-    return Path(path, POLICY_FILE) if Path(path).is_dir() else Path(path)
 
 
 def to_archive(policy: Policy) -> Archive:

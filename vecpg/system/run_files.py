@@ -1,5 +1,6 @@
 """The names of a run's files, and recognising a run's folder by them."""
 
+from os import PathLike
 from pathlib import Path
 
 CONFIG_FILE = "config.toml"
@@ -10,6 +11,11 @@ CHECKPOINT_FILE = "checkpoint.npz"
 POLICY_FILE = "policy.npz"
 BEST_POLICY_FILE = "best_policy.npz"
 LOCK_FILE = ".lock"
+
+
+def policy_file(path: str | PathLike[str]) -> Path:
+    """The policy in a run's folder, or else the path itself."""
+    return Path(path, POLICY_FILE) if Path(path).is_dir() else Path(path)
 
 
 def holds_run(path: Path) -> bool:

@@ -16,11 +16,11 @@ from vecpg.envs.observations import ObservationCodec
 from vecpg.errors import InputError
 from vecpg.policy.model import min_weights
 from vecpg.policy.policy import Policy
-from vecpg.policy.storage import policy_file, restore
+from vecpg.policy.storage import restore
 from vecpg.system.distributed import ProcessGroup
 from vecpg.system.files import read_archive
 from vecpg.system.machine import require_memory
-from vecpg.system.run_files import seed_folders
+from vecpg.system.run_files import policy_file, seed_folders
 from vecpg.trainer.job import UserCode
 
 _BYTES_PER_WEIGHT = 24  # the weight, its gradient, Adam's moments and copies
