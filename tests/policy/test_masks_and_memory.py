@@ -1,7 +1,9 @@
 """Policies with action masks, and with a recurrent memory."""
 
+import copy
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -126,3 +128,11 @@ def test_the_compiled_recurrence_equals_torchs_cells(kind, size, batch, steps):
     compiled = with_gradients(memory(inputs, states, steps)[0])
     reference = with_gradients(memory.step_by_step(inputs, states, steps))
     torch.testing.assert_close(compiled, reference, atol=3e-4, rtol=1e-4)
+
+
+def test_a_policy_without_memory_ignores_its_empty_state():
+    spaces = gym.spaces.Box(-1, 1, (2,)), gym.spaces.Discrete(5)
+    policy, batch = randomised(vecpg.Policy(*spaces)), np.linspace(-1, 1, 8).reshape(4, 2)
+    twin, state = copy.deepcopy(policy), policy.new_state(3)
+    assert np.array_equal(policy.act(batch, state=state), twin.act(batch))
+    assert np.array_equal(policy.sample(batch, state=state).actions, twin.sample(batch).actions)

@@ -102,7 +102,7 @@ class Policy(Model):
         rows, is_single = self._encode(observation, steps_left, state, codec.actor_parts)
         masks = self._flat_masks(observation, mask, len(rows), is_single)
         actions = self.act_on_rows(rows, masks)
-        if state is not None:
+        if state is not None and codec.state_size:
             state.array[...] = rows[:, codec.state]
         return unbatch(actions)[0] if is_single else actions
 
@@ -160,7 +160,7 @@ class Policy(Model):
         state_before = rows[:, codec.state].copy()
         raw_actions, log_probs = self._sample_on_rows(rows, masks, self._rng)
         state_after = rows[:, codec.state]
-        if state is not None:
+        if state is not None and codec.state_size:
             state.array[...] = state_after
         actions = self.action_codec.decode(raw_actions)
         return Sample(
