@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,12 @@ class ActionCodec:
             return self._cast(rows, self.space, astype)
         parts = (self._cast(rows[:, columns], leaf.space, astype) for leaf, columns in self.parts)
         return unflatten(self.space, parts)
+
+    def caster(self, rows: NDArray[np.float64]) -> Callable[[], object]:
+        """`cast` bound to an array that each step fills again. Mostly that is one NumPy call."""
+        if self._is_leaf and not self.rounds:
+            return partial(rows.reshape(-1, *self.space.shape).astype, self.space.dtype)
+        return partial(self.cast, rows)
 
     def _cast(self, rows: ArrayT, space: Any, astype: Callable[..., ArrayT]) -> ArrayT:
         rows = rows.round() if self.rounds and space.dtype.kind != "f" else rows

@@ -27,7 +27,7 @@ class StepSampler:
         self._columns = slice(first_env, first_env + envs.num_envs)
         rollout = buffer.slice_for(self._columns)
         self._act = actor.bind(rollout)
-        self._actions = rollout.env_actions
+        self._env_actions = buffer.action_codec.caster(rollout.env_actions)
         self._time_limit = buffer.observation_codec.time_limit or 0
         self._steps_left = np.zeros(envs.num_envs, np.int64)
 
@@ -44,7 +44,7 @@ class StepSampler:
     def fill(self) -> SamplerOutput:
         buffer, columns, codec = self._buffer, self._columns, self._buffer.observation_codec
         observations, rewards = buffer.observations[1:, columns], buffer.rewards[:, columns]
-        act, cast, step_envs = self._act, buffer.action_codec.cast, self._envs.step
+        act, env_actions, step_envs = self._act, self._env_actions, self._envs.step
         playing = self._playing
         # Most origins stay at zero, which saves a subtraction at each step.
         origin = buffer.origin if codec.has_high_precision and buffer.origin.any() else None
@@ -55,9 +55,7 @@ class StepSampler:
                 break
             if not act(step):
                 raise bad_action_error(buffer, buffer.observations[step, columns], columns.start)
-            next_observations, masks, rewards[step], valid, ends = step_envs(
-                cast(self._actions), playing
-            )
+            next_observations, masks, rewards[step], valid, ends = step_envs(env_actions(), playing)
             rows = observations[step]
             self._write(next_observations, masks, rows, origin)
             if codec.time_limit:
