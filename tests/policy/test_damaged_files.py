@@ -117,6 +117,7 @@ def test_a_zip_bomb_is_refused(intact_run):
         lambda description, _: description.update(log_size=-1),
         lambda description, _: description["run"]["report"].update(steps="16"),
         lambda description, _: description["run"]["collector"].update(noise=[{}]),
+        lambda description, _: description["run"]["collector"].update(episodes=[[1e30] * 5, {}]),
         lambda description, _: description["learner"].update(seconds={}),
     ],
 )

@@ -95,6 +95,8 @@ def check_episode_sums(state: EpisodeSums) -> None:
     totals, info_sums = state
     require_valid(len(totals) == 5 and are_finite_numbers(*totals), "the episode counts")
     require_valid(are_finite_numbers(*totals[:_RETURNS], minimum=0), "the episode counts")
+    # A larger float would not count single steps, and the run would never end.
+    require_valid(max(totals[:_RETURNS]) < 2**52, "the episode counts")
     for total, count in info_sums.values():
         require_valid(
             are_finite_numbers(total) and are_finite_numbers(count, minimum=1), "the sums of infos"
