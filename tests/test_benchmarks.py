@@ -16,7 +16,6 @@ from benchmarks import (
     ablations,
     defaults,
     interfaces,
-    learning,
     ranks,
     returns_engine,
     sampling,
@@ -26,6 +25,7 @@ from benchmarks import (
 )
 from benchmarks.baseline import variance
 from benchmarks.devices import sides as device_sides
+from benchmarks.learning import __main__ as learning
 from benchmarks.sides import with_vecpg
 from benchmarks.truncation import tabular, trials
 from benchmarks.workloads import SUITES

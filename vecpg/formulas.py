@@ -70,6 +70,14 @@ def gaussian_entropy(log_std: NumericT) -> NumericT:
     return log_std + (0.5 + HALF_LOG_TWO_PI)
 
 
+def gaussian_kl(mean_shift: NumericT, log_std_ratio: NumericT, std_ratio: NumericT) -> NumericT:
+    """KL(p ‖ q) for one action dimension.
+
+    mean_shift = (p's mean - q's mean) / q's std, and std_ratio = p's std / q's std.
+    """
+    return 0.5 * (mean_shift * mean_shift + (std_ratio * std_ratio - 1)) - log_std_ratio
+
+
 def sample_weight(advantage: NumericT, ratio: NumericT, clip_coef: float) -> NumericT:
     """A sample's weight on ∇log π, for every algorithm.
 
@@ -83,14 +91,18 @@ def sample_weight(advantage: NumericT, ratio: NumericT, clip_coef: float) -> Num
     return where(gain > clip_coef, 0.0, advantage * ratio)
 
 
+def sample_kl(log_ratio: NumericT, ratio: NumericT) -> NumericT:
+    """A sample's estimate of KL(old policy ‖ new policy), which is unbiased and never negative."""
+    return ratio - 1 - log_ratio
+
+
 def sample_diagnostics(
-    advantage: NumericT, log_prob: NumericT, log_ratio: NumericT, ratio: NumericT, clip_coef: float
-) -> tuple[NumericT, NumericT, NumericT]:
-    """A sample's policy loss, its estimate of the KL divergence, and whether it is clipped.
+    advantage: NumericT, log_prob: NumericT, ratio: NumericT, clip_coef: float
+) -> tuple[NumericT, NumericT]:
+    """A sample's policy loss, and whether it is clipped.
 
     loss = -advantage * log_prob                                if `clip_coef` is infinite
            -min(advantage * ratio, advantage * clipped ratio)   otherwise
-    kl   = ratio - 1 - log(ratio)
     """
     if clip_coef == np.inf:
         loss = -advantage * log_prob
@@ -98,4 +110,4 @@ def sample_diagnostics(
         unclipped = advantage * ratio
         clipped = advantage * clip(ratio, 1 - clip_coef, 1 + clip_coef)
         loss = -where(unclipped < clipped, unclipped, clipped)
-    return loss, ratio - 1 - log_ratio, abs(ratio - 1) > clip_coef
+    return loss, abs(ratio - 1) > clip_coef

@@ -12,7 +12,7 @@ from torch.distributions import Categorical
 import vecpg
 from vecpg.rollout.device_buffer import DeviceBuffer
 
-STEPS, ENVS = 40, 8
+STEPS, ENVS = 32, 8  # few enough for the KL to be measured on all rows
 
 
 def cartpole_parts(**options):
@@ -102,14 +102,15 @@ class Textbook:
                 gains = torch.min(advantages * ratio, advantages * clipped)
             value_loss = 0.5 * (self.critic(inputs)[:, 0] - targets).square().mean()
             self.step(-gains.mean() - config.ent_coef * entropy + value_loss, 1 - progress)
-            approx_kl = (ratio - 1 - ratio.log()).mean()
             clipfrac = ((ratio - 1).abs() > config.clip_coef).float().mean()
-            terms = -gains.mean(), approx_kl, clipfrac, entropy, value_loss
+            terms = -gains.mean(), clipfrac, entropy, value_loss
             losses.append([term.item() for term in terms])
         if not is_first:
             self.past_observations.append(observations)
-        names = "policy_loss", "approx_kl", "clipfrac", "entropy", "value_loss"
+        names = "policy_loss", "clipfrac", "entropy", "value_loss"
         means = dict(zip(names, np.mean(losses, 0), strict=True))
+        log_ratio = Categorical(logits=self.actor(inputs)).log_prob(actions) - old_log_probs
+        means["approx_kl"] = (log_ratio.exp() - 1 - log_ratio).mean().item()
         return means | {"explained_variance": explained_variance}
 
     def step(self, loss, lr_fraction):

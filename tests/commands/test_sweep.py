@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import trained
+from helpers import files_in, trained
 from toy_envs import Bandit
 
 import vecpg
@@ -17,7 +17,11 @@ def test_a_sweep_finds_resumes_and_writes_a_config():
     options = {"run_dir": "sweep", "total_timesteps": 64, "gamma": 0.5, "cores": 1, "quiet": True}
     options |= {"seeds_per_trial": 2, "eval_episodes": 1}
     first = vecpg.sweep(Bandit, trials=3, final_seeds=0, **options)
-    assert first.study.trials[0].params["learning_rate"] == 3e-3
+    assert (
+        first.study.trials[0].params["target_kl"]
+        == trained(Bandit, total_timesteps=64).config.target_kl
+    )
+    assert "learning_rate" not in first.study.trials[0].params
     assert "gamma" not in first.study.trials[1].params
     result = vecpg.sweep(Bandit, trials=5, final_seeds=2, **options)
     assert len(result.study.trials) == 5
@@ -59,4 +63,14 @@ def test_a_sweep_with_a_number_of_trials_repeats():
     complete = [trial for trial in first.study.trials if trial.state.name == "COMPLETE"]
     assert 4 <= len(complete) < 14
     best = max(complete, key=lambda trial: trial.value)
-    assert first.options["learning_rate"] == pytest.approx(best.params["learning_rate"], rel=0.01)
+    assert first.options["target_kl"] == pytest.approx(best.params["target_kl"], rel=0.01)
+
+
+def test_a_sweep_of_an_earlier_release_is_left_as_it_is():
+    Path("sweep").mkdir()
+    for name in "fixed.toml", "best.toml":
+        Path("sweep", name).write_text("format_version = 1\n")
+    before = files_in("sweep")
+    with pytest.raises(vecpg.InputError, match="another version"):
+        vecpg.sweep(Bandit, run_dir="sweep", total_timesteps=64, cores=1)
+    assert files_in("sweep") == before

@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 import vecpg
 from vecpg.algorithms import learner as learner_module
 from vecpg.config.defaults import resolve
-from vecpg.config.devices import JobTraits, best_device
+from vecpg.config.devices import best_device
+from vecpg.config.traits import JobTraits
 from vecpg.envs.adapters.autoreset import adapt
 from vecpg.envs.builtin.tensor_cartpole import TensorCartPole
 from vecpg.rollout.device_buffer import DeviceBuffer
@@ -201,8 +202,8 @@ def test_a_run_from_a_gpu_goes_on_without_one(monkeypatch):
         ({"algo": "ppo"}, JobTraits(1), "cpu", "small"),
         ({"hidden_sizes": [1024] * 3, "num_envs": 4096}, JobTraits(1), "cuda", "large minibatches"),
         ({"hidden_sizes": [1024] * 3, "num_envs": 4096}, JobTraits(0), "cpu", "no GPU"),
-        ({}, JobTraits(1, "images", images=True), "cuda", "convolutions"),
-        ({}, JobTraits(1, "an env of tensors", env_device="cuda:0"), "cuda", "the env is there"),
+        ({}, JobTraits(1, images=True), "cuda", "convolutions"),
+        ({}, JobTraits(1, env_device="cuda:0"), "cuda", "the env is there"),
     ],
 )
 def test_auto_follows_its_rule(options, traits, device, reason):

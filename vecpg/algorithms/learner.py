@@ -1,13 +1,12 @@
 """The one learner. REINFORCE, A2C and PPO differ only in the numbers that it hands an engine."""
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from vecpg import returns
 from vecpg.algorithms.adam_arrays import adam_from_arrays, adam_to_arrays
@@ -17,11 +16,23 @@ from vecpg.algorithms.device_backend import DeviceBackend
 from vecpg.algorithms.host_backend import HostBackend
 from vecpg.algorithms.losses import Losses, mean_losses
 from vecpg.algorithms.minibatches import MinibatchPlanner
+from vecpg.algorithms.natural_step import Move, NaturalStep
+from vecpg.algorithms.schedules import Schedules
+from vecpg.algorithms.std_limits import StdLimits
 from vecpg.algorithms.timeout_bias import TimeoutBias
-from vecpg.arrays import ArrayT
+from vecpg.arrays import Array, ArrayT
 from vecpg.config.defaults import resolve
 from vecpg.config.options import LEARNER_OPTIONS, OPTIONS, Config
-from vecpg.engines.interface import Actor, Batch, Engine, MinibatchPlan, Objective
+from vecpg.engines.interface import (
+    KL,
+    KL_SAMPLES,
+    Actor,
+    ActorPasses,
+    ActorStep,
+    Batch,
+    Engine,
+    MinibatchPlan,
+)
 from vecpg.engines.torch.engine import ExtraLoss, TorchEngine
 from vecpg.errors import InputError
 from vecpg.policy.policy import Policy
@@ -31,9 +42,7 @@ from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup
 from vecpg.system.files import Archive, are_counts, are_finite_numbers, require_valid
 from vecpg.system.gpus import checked_device
 
-# The entropy bonus would raise a standard deviation for ever. At twice the width of the bounds,
-# which are -1 and 1, nearly every draw is clipped to one of them, and more explores no further.
-_MAX_STD, _MAX_UNBOUNDED_STD = 4.0, 100.0
+_ROWS_TO_REPORT = 256  # that measure an update's KL, where it does not set the step
 
 
 class Learner:
@@ -50,6 +59,7 @@ class Learner:
     Attributes:
         config: The options, with their defaults filled in.
         gradient_steps: How many the actor has taken.
+        step_size: The actor's in the latest update: Adam's rate, or the natural step's target KL.
         seconds: The time spent so far on "returns" and on the rest of the "update".
         timeouts: How far the inexact treatments of timeouts would have moved the targets.
     """
@@ -95,6 +105,7 @@ class Learner:
             )
         self.policy, self.config = policy, config
         self.gradient_steps = 0
+        self.step_size = 0.0
         self.seconds = {"returns": 0.0, "update": 0.0}
         self.timeouts = TimeoutBias()
         self._process_group = process_group
@@ -103,11 +114,12 @@ class Learner:
         self._estimator = AdvantageEstimator(policy, config)
         self._planner = MinibatchPlanner(config.seed, process_group)
         self._backends: dict[bool, Backend[Any]] = {}  # by whether it works on tensors
-        clip_coef = config.clip_coef if config.algorithm.clips_ratio else math.inf
-        self._objective = Objective(clip_coef, config.ent_coef, config.max_grad_norm)
+        self._natural_step = None
+        if config.optimizer == "natural":
+            self._natural_step = NaturalStep(policy, policy.device, config.cores, process_group)
+        self._schedules = Schedules(config)
+        self._std_limits = StdLimits(policy)
         self._normalises = config.norm_obs and bool(policy.observation_codec.normalised.any())
-        self._log_std = policy.actor.log_std
-        self._max_log_std = _max_log_std(policy)
         returns.compiled_scan(np.float32)  # compiled now, not inside the first update
 
     @property
@@ -120,7 +132,7 @@ class Learner:
 
         Args:
             buffer: A full buffer, collected with the policy's current weights.
-            progress: The fraction of training that is done, which anneals the learning rates.
+            progress: The fraction of training that is done, which anneals the steps.
 
         Returns:
             The mean losses, or None if there was nothing to learn from.
@@ -146,15 +158,14 @@ class Learner:
             variances = self._estimator.standardise(backend, advantages, targets)
             estimated = time.perf_counter()
 
-            # Epochs of minibatch steps on the policy loss, the entropy bonus and the value loss.
+            # Gradient steps on the policy loss, the entropy bonus and the value loss.
             actions, log_probs = flat(buffer.actions), buffer.log_probs.reshape(-1)
             valid = buffer.valid.reshape(-1)
             batch = Batch(observations, actions, log_probs, advantages, targets, valid)
-            totals: Any = 0
-            for actor, critic in self._plans(backend, buffer, self.lr_fraction(progress)):
-                totals = totals + self._engine.train(batch, self._objective, actor, critic)
-                self.gradient_steps += len(actor.bounds) - 1
-            self._limit_std()
+            if self._natural_step:
+                totals = self._train_naturally(self._natural_step, backend, buffer, batch, progress)
+            else:
+                totals = self._train_with_adam(backend, buffer, batch, progress)
 
             # Observation statistics change last: the update had to see the inputs that acting saw.
             if self._normalises and not is_first_scaling:
@@ -162,7 +173,8 @@ class Learner:
             totals, shifts, variances = backend.finish_update(totals, shifts, variances)
             self._recentre_observations()
 
-            losses = mean_losses(totals, variances, self.config.update_epochs, self._has_extra_loss)
+            losses = mean_losses(totals, variances, self.config, self._has_extra_loss)
+            self._schedules.follow_kl(losses.approx_kl, progress)
             self.timeouts.add(shifts, variances.advantages * variances.num_samples)
             self.seconds["returns"] += estimated - started
             self.seconds["update"] += time.perf_counter() - estimated
@@ -183,10 +195,6 @@ class Learner:
             estimates, _ = self._estimator.estimate(backend, backend.begin_update(buffer))
         return estimates
 
-    def lr_fraction(self, progress: float) -> float:
-        """The factor on both learning rates when the fraction `progress` of training is done."""
-        return max(1 - progress, 0.0) if self.config.anneal_lr else 1.0
-
     def holding_weights(self) -> AbstractContextManager[None]:
         """A block that speeds up many updates, provided that nothing else touches the weights."""
         return self._engine.holding_weights()
@@ -199,8 +207,12 @@ class Learner:
             "timeouts": self.timeouts.state(),
             "shuffles": self._planner.state(),
             "extra_loss": self._has_extra_loss,
+            "rate_factor": self._schedules.rate_factor,
         }
-        return Archive(description, adam_to_arrays(self.policy, self._engine.moments()))
+        arrays = adam_to_arrays(self.policy, self._engine.moments())
+        if self._natural_step:
+            arrays |= self._natural_step.state()
+        return Archive(description, arrays)
 
     def restore(self, state: Archive) -> None:
         """Go on from a checkpoint.
@@ -214,6 +226,9 @@ class Learner:
                 "this run had an extra loss, and files hold no code: pass extra_loss= again"
             )
         self._engine.restore(adam_from_arrays(self.policy, arrays))
+        if self._natural_step:
+            self._natural_step.restore(arrays)
+        self._schedules.restore(description["rate_factor"])
         self.gradient_steps = description["gradient_steps"]
         require_valid(are_counts(self.gradient_steps), "the number of gradient steps")
         self.seconds = {phase: description["seconds"][phase] for phase in self.seconds}
@@ -272,46 +287,80 @@ class Learner:
         if self._normalises and codec.has_high_precision:
             self.policy.observation_normaliser.recentre(codec.high_precision)
 
-    def _plans(
-        self, backend: Backend[ArrayT], buffer: RolloutBuffer, lr_fraction: float
-    ) -> Iterator[tuple[MinibatchPlan, MinibatchPlan]]:
-        """The actor's and the critic's steps: the same minibatches, or one step for the actor."""
+    def _train_naturally(
+        self,
+        step: NaturalStep,
+        backend: Backend[ArrayT],
+        buffer: RolloutBuffer,
+        batch: Batch,
+        progress: float,
+    ) -> Any:
+        """One natural step of the actor, and epochs of Adam for the critic. Returns the totals."""
+        config, schedules = self.config, self._schedules
+        rows = backend.sequence_starts(buffer, 1)
+        self.step_size = schedules.target_kl(progress)
+        sample_rows = self._planner.sample(rows, _rows_to_steer_by(len(rows)))
+        limit_std = self._std_limits.for_update(self._schedules.min_std(progress))
+        move = Move(self.gradient_steps, rows, sample_rows, self.step_size, limit_std)
+        actor: ActorStep = partial(step.take, batch, move)
+        critic_steps = config.critic_epochs, config.critic_minibatches
+        totals: Any = 0
+        for critic in self._planner.plans(rows, *critic_steps, schedules.critic_rate(progress)):
+            totals = totals + self._engine.train(
+                batch, schedules.objective(progress), actor, critic
+            )
+            actor = _no_step
+        self.gradient_steps += 1
+        totals[KL], totals[KL_SAMPLES] = step.kl, 1  # each rank has the mean over all of them
+        return totals
+
+    def _train_with_adam(
+        self, backend: Backend[ArrayT], buffer: RolloutBuffer, batch: Batch, progress: float
+    ) -> Any:
+        """Adam's steps for both networks. Returns the totals."""
         config, has_memory = self.config, self.policy.observation_codec.state_size
         span = min(config.memory_steps, buffer.num_steps) if has_memory else 1
+        starts = backend.sequence_starts(buffer, span)
 
-        def plans(epochs: int, minibatches: int, learning_rate: float) -> Iterator[MinibatchPlan]:
-            starts = backend.sequence_starts(buffer, span)
-            for plan in self._planner.plans(starts, epochs, minibatches, learning_rate):
-                yield plan._replace(span=span, stride=buffer.num_envs) if span > 1 else plan
+        def in_sequences(plan: MinibatchPlan) -> MinibatchPlan:
+            return plan._replace(span=span, stride=buffer.num_envs) if span > 1 else plan
 
-        step_together = (
-            config.algorithm.actor_takes_minibatches
-            or self._has_extra_loss
-            or self._engine.shares_weights
-        )
-        minibatches = config.num_minibatches if step_together else config.critic_minibatches
-        actor_rate = lr_fraction * config.learning_rate
-        critic_rate = lr_fraction * config.critic_learning_rate
-        for critic in plans(config.update_epochs, minibatches, critic_rate):
-            if step_together:
-                actor = critic._replace(learning_rate=actor_rate)
-            else:
-                (actor,) = plans(1, 1, actor_rate)
-            yield actor, critic
+        objective = self._schedules.objective(progress)
+        self.step_size = self._schedules.actor_rate(progress)
+        limit_std = self._std_limits.for_update(self._schedules.min_std(progress))
+        totals: Any = 0
+        for actor, critic in self._adam_plans(starts, self._schedules.critic_rate(progress)):
+            steps = in_sequences(actor) if actor else _no_step
+            totals = totals + self._engine.train(batch, objective, steps, in_sequences(critic))
+            self.gradient_steps += len(actor.bounds) - 1 if actor else 0
+        limit_std()
 
-    def _limit_std(self) -> None:
-        log_std = self._log_std
-        if log_std is None or not log_std.requires_grad:
-            return
-        # On a CPU a look is quicker than the clamp. A GPU would have to wait for the look.
-        if not log_std.is_cpu or max(log_std.tolist()) > math.log(_MAX_STD):
-            log_std.data.clamp_(max=self._max_log_std)
+        num_rows = _rows_to_steer_by(len(starts) * span) if config.target_kl else _ROWS_TO_REPORT
+        (sample,) = self._planner.plans(self._planner.sample(starts, -(-num_rows // span)), 1, 1, 0)
+        totals[KL], totals[KL_SAMPLES] = self._engine.estimate_kl(batch, in_sequences(sample))
+        return totals
+
+    def _adam_plans(
+        self, starts: Array, critic_rate: float
+    ) -> Iterator[tuple[MinibatchPlan | None, MinibatchPlan]]:
+        """The actor's and the critic's steps: the same minibatches, or one step for the actor."""
+        config, plans = self.config, self._planner.plans
+        shares_steps = self._has_extra_loss or self._engine.shares_weights
+        if config.algorithm.actor_takes_minibatches or shares_steps:
+            for critic in plans(starts, config.update_epochs, config.num_minibatches, critic_rate):
+                yield critic._replace(learning_rate=self.step_size), critic
+        else:
+            critic_plans = plans(
+                starts, config.critic_epochs, config.critic_minibatches, critic_rate
+            )
+            yield next(plans(starts, 1, 1, self.step_size)), next(critic_plans)
+            yield from ((None, critic) for critic in critic_plans)
 
 
-def _max_log_std(policy: Policy) -> torch.Tensor | None:
-    """The ceiling for each action dimension. One that starts higher may stay as high."""
-    if policy.actor.log_std is None:
-        return None
-    max_std = np.where(policy.action_codec.is_bounded, _MAX_STD, _MAX_UNBOUNDED_STD)
-    ceiling = torch.tensor(np.log(max_std), dtype=torch.float32).to(policy.device)
-    return ceiling.maximum(policy.actor.log_std.detach()).clamp(max=math.log(_MAX_UNBOUNDED_STD))
+def _rows_to_steer_by(rollout_rows: int) -> int:
+    """How many rows measure the KL and the Fisher matrix. All of them would cost too much."""
+    return min(max(rollout_rows // 4, 512), 4096)
+
+
+def _no_step(_: ActorPasses) -> None:
+    """For the critic's further plans, if one cannot hold all its epochs."""

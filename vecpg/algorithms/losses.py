@@ -4,12 +4,25 @@ import math
 from typing import NamedTuple
 
 from vecpg.algorithms.backend import Variances
-from vecpg.engines.interface import CLIPPED, ENTROPY, EXTRA_LOSS, KL, POLICY_LOSS, VALUE_LOSS
+from vecpg.config.options import Config
+from vecpg.engines.interface import (
+    CLIPPED,
+    ENTROPY,
+    EXTRA_LOSS,
+    KL,
+    KL_SAMPLES,
+    POLICY_LOSS,
+    VALUE_LOSS,
+)
 from vecpg.errors import diverged
 
 
 class Losses(NamedTuple):
-    """Means over one update's samples. `value_loss` is in the critic's standardised units."""
+    """Means over one update's samples.
+
+    `approx_kl` is the KL divergence from the policy before the update to the one after it.
+    `value_loss` is in the critic's standardised units.
+    """
 
     policy_loss: float
     approx_kl: float
@@ -21,17 +34,17 @@ class Losses(NamedTuple):
 
 
 def mean_losses(
-    totals: list[float], variances: Variances, epochs: int, has_extra_loss: bool
+    totals: list[float], variances: Variances, config: Config, has_extra_loss: bool
 ) -> Losses:
     """Name and average an engine's totals. Raises `DivergenceError` if one is not finite."""
     advantage_variance, target_variance, num_samples = map(float, variances)
-    samples = epochs * max(num_samples, 1)
+    samples = config.update_epochs * max(num_samples, 1)
     losses = Losses(
         policy_loss=totals[POLICY_LOSS] / samples,
-        approx_kl=totals[KL] / samples,
+        approx_kl=totals[KL] / max(totals[KL_SAMPLES], 1),
         clipfrac=totals[CLIPPED] / samples,
         entropy=totals[ENTROPY] / samples,
-        value_loss=totals[VALUE_LOSS] / samples,
+        value_loss=totals[VALUE_LOSS] / (samples * config.critic_epochs),
         extra_loss=totals[EXTRA_LOSS] / samples if has_extra_loss else None,
         explained_variance=1 - advantage_variance / target_variance if target_variance else 0.0,
     )

@@ -44,12 +44,20 @@ class MinibatchPlanner:
         if epochs == minibatches == 1:
             yield MinibatchPlan(rows, _bounds(size, 1, 1), learning_rate)
             return
-        shuffled = self._shuffled_array if isinstance(rows, np.ndarray) else self._shuffled_tensor
         epochs_per_plan = max(_MAX_ROWS // max(size, 1), 1)
         for epochs_done in range(0, epochs, epochs_per_plan):
             count = min(epochs_per_plan, epochs - epochs_done)
-            order: Any = shuffled(rows, count)
+            order = self._shuffled(rows, count)
             yield MinibatchPlan(order, _bounds(size, count, minibatches), learning_rate)
+
+    def sample(self, rows: Any, size: int) -> Any:
+        """A random choice of `size` rows, or all of them if there are no more."""
+        return rows if len(rows) <= size else self._shuffled(rows, 1)[:size]
+
+    def _shuffled(self, rows: Any, epochs: int) -> Any:
+        if isinstance(rows, np.ndarray):
+            return self._shuffled_array(rows, epochs)
+        return self._shuffled_tensor(rows, epochs)
 
     def _shuffled_array(self, rows: RowIndices, epochs: int) -> RowIndices:
         order = np.empty(epochs * len(rows), np.int32)

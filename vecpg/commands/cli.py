@@ -206,7 +206,13 @@ def _help(name: str) -> str:
         text = f"{' and '.join(algos)} only: {text}"
     if "(default" in text or option.default == {} or option.default is False:
         return text
-    defaults = {algo: _shown(ALGORITHMS[algo].defaults.get(name, option.default)) for algo in algos}
+    defaults = {}
+    for algo in algos:
+        recipes = ALGORITHMS[algo].recipes
+        recipe = (
+            recipes["adam"] if name == "learning_rate" else recipes.get("natural", recipes["adam"])
+        )
+        defaults[algo] = _shown(recipe.defaults.get(name, option.default))
     if len(set(defaults.values())) == 1:
         return f"{text} (default: {defaults[algos[0]]})"
     return f"{text} (default: {', '.join(f'{algo} {value}' for algo, value in defaults.items())})"

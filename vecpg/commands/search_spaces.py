@@ -19,6 +19,7 @@ Point = dict[str, float]  # in a search space
 # These matter by their distance from 1, so the search is over 1 minus the option.
 _COMPLEMENTS = "gamma", "gae_lambda"
 _LOG_RANGES = {
+    "target_kl": (1e-3, 0.1),
     "learning_rate": (1e-4, 1e-2),
     "critic_learning_rate": (1e-4, 1e-2),
     "gamma": (1e-4, 0.1),
@@ -26,7 +27,10 @@ _LOG_RANGES = {
     "initial_std": (0.1, 1.5),
 }
 _CHOICES: dict[str, list[float]] = {
-    "ent_coef": [0.0, 0.001, 0.01, 0.03],
+    "min_std": [0.0, 0.1, 0.2, 0.4],
+    "ent_coef": [0.0, 0.01, 0.03, 0.1],
+    "final_ent_coef": [0.0, 0.01],
+    "critic_epochs": [2, 6, 12],
     "update_epochs": [2, 4, 10, 20],
     "num_minibatches": [2, 4, 8, 16, 32],
     "clip_coef": [0.1, 0.2, 0.3],
@@ -47,19 +51,32 @@ def search_space(config: Config, policy: Policy, fixed: Settings) -> SearchSpace
     if not config.whole_episodes:
         choices["num_steps"] = [*lengths]
 
+    left_out = fixed.keys() | _without_effect(config, policy, fixed)
     space: SearchSpace = {}
     for name, (low, high) in _LOG_RANGES.items():
         default = _coordinate(name, config) or low
         space[name] = FloatDistribution(min(low, default), max(high, default), log=True)
     for name, values in choices.items():
         space[name] = CategoricalDistribution(sorted({*values, _coordinate(name, config)}))
-    if policy.actor.log_std is None or config.init_from:
-        del space["initial_std"]
     return {
         name: distribution
         for name, distribution in space.items()
-        if name not in fixed and config.algo in algorithms_taking(name)
+        if name not in left_out and config.algo in algorithms_taking(name)
     }
+
+
+def _without_effect(config: Config, policy: Policy, fixed: Settings) -> set[str]:
+    """The options that would do nothing in this job, or would change its method."""
+    names = {"learning_rate" if config.target_kl else "target_kl"}
+    if config.optimizer != "natural":
+        names.add("critic_epochs")
+    if config.final_ent_coef is None or "ent_coef" in fixed:
+        names.add("final_ent_coef")
+    if policy.actor.log_std is None:
+        names |= {"initial_std", "min_std"}
+    if config.init_from:
+        names.add("initial_std")
+    return names
 
 
 def suggest(trial: Trial, space: SearchSpace) -> Point:
@@ -89,5 +106,5 @@ def to_options(point: Mapping[str, float]) -> dict[str, float]:
 
 
 def _coordinate(name: str, config: Config) -> float:
-    value: float = getattr(config, name)
+    value: float = getattr(config, name) or 0.0
     return 1 - value if name in _COMPLEMENTS else value

@@ -35,7 +35,8 @@ def train_seeds(job: Job) -> list[Path]:
     seeds = range(config.seed, config.seed + (config.num_seeds or 1))
     check_option("seed", seeds[-1])
 
-    folder = RunFolder(source.name, config)
+    # What `auto` comes to can depend on the spaces, which only the seeds will see.
+    folder = RunFolder(source.name, replace(config, algo=job.settings.get("algo", "auto")))
     folders = [folder.path / f"seed-{seed}" for seed in seeds]
     tasks = [(_train_seed, seed, path) for seed, path in zip(seeds, folders, strict=True)]
     monitor = _SeedMonitor(source.name, job, config, folder, folders)

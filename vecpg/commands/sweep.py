@@ -18,7 +18,7 @@ from vecpg.commands.sweep_trials import Outcome, find_search_space, run_trial
 from vecpg.config.defaults import resolve
 from vecpg.config.kinds import number, whole
 from vecpg.config.options import Config, Role, as_flags, flag, options_with
-from vecpg.config.toml_file import storable, write_options
+from vecpg.config.toml_file import is_from_earlier_format, storable, write_options
 from vecpg.envs.adapters.other_libraries import is_batched
 from vecpg.envs.source import EnvSource
 from vecpg.errors import InputError, require_extra
@@ -91,7 +91,7 @@ def sweep(
     if not config.eval_episodes:
         raise InputError("a sweep scores by evaluation, so it needs --eval-episodes of 1 or more")
     source = EnvSource.for_training(job.env, config)
-    name = f"{source.name}-{config.algo}"
+    name = f"{source.name}-{job.settings.get('algo', 'auto')}"
     new_folder = f"runs/{name.replace('/', '_')}-sweep-{time.strftime('%Y%m%d-%H%M%S')}"
     fixed = job.settings.without(options_with(Role.UNSTORED) | {"cores", "seed"})
     search = _Search(
@@ -205,6 +205,11 @@ class _Search:
                 require_unused(self.folder)
             self.folder.mkdir(parents=True, exist_ok=True)
             (self.folder / _FIXED_FILE).touch()
+        if is_from_earlier_format(self.folder / _FIXED_FILE):
+            raise InputError(
+                "another version of vecpg started that sweep, and new trials would not compare "
+                f"with its own. Its {BEST_FILE} still works; to search on, start a new sweep."
+            )
         study = self._study()
         fixed = {name: repr(value) for name, value in storable(self.job.settings).items()}
         fixed |= {"seed": str(self.seeds[0]), "seeds_per_trial": str(len(self.seeds))}

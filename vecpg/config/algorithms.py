@@ -14,50 +14,83 @@ class RolloutShape(NamedTuple):
     max_minibatches: int
 
 
+class Recipe(NamedTuple):
+    """An algorithm's defaults under one optimiser, where they differ from those in `Config`."""
+
+    shape: RolloutShape
+    defaults: Mapping[str, float]
+    discrete_defaults: Mapping[str, float] = {}  # if no action is continuous
+    continuous_defaults: Mapping[str, float] = {}
+    image_defaults: Mapping[str, float] = {}  # in place of the other two
+    # The target KL for each action dimension. With one, the rollout and the networks' width also
+    # follow the sizes of the spaces.
+    kl_per_dimension: float = 0.0
+
+
 class Algorithm(NamedTuple):
     clips_ratio: bool  # whether a sample's weight is PPO's clipped one, or just its advantage
     actor_takes_minibatches: bool  # otherwise the actor takes one step per rollout
     options: frozenset[str]  # those that it takes and that some other algorithm does not
-    shape: RolloutShape
-    # Where they differ from those in `Config`: always, for continuous actions, and for images.
-    defaults: Mapping[str, float]
-    continuous_defaults: Mapping[str, float]
-    image_defaults: Mapping[str, float]
+    recipes: Mapping[str, Recipe]  # for each optimiser that it can use
 
 
 def _learning_rates(rate: float) -> dict[str, float]:
     return {"learning_rate": rate, "critic_learning_rate": rate}
 
 
+_NATURAL = Recipe(
+    RolloutShape(1024, 16, min_updates=240, minibatch_size=256, max_minibatches=32),
+    defaults={"gamma": 0.995, "critic_epochs": 6},
+    discrete_defaults={"ent_coef": 0.05, "final_ent_coef": 0.0},
+    continuous_defaults={"initial_std": 0.5, "min_std": 0.2},
+    kl_per_dimension=0.005,
+)
+_ONE_ADAM_STEP_ON_IMAGES = {**_learning_rates(7e-4), "ent_coef": 0.01}
+
 ALGORITHMS = {
     "reinforce": Algorithm(
         clips_ratio=False,
         actor_takes_minibatches=False,
-        options=frozenset({"baseline", "whole_episodes", "critic_minibatches"}),
-        shape=RolloutShape(2048, 16, min_updates=480, minibatch_size=256, max_minibatches=16),
-        defaults={},
-        continuous_defaults={},
-        image_defaults={**_learning_rates(7e-4), "ent_coef": 0.01},
+        options=frozenset({"baseline", "whole_episodes", "critic_epochs", "critic_minibatches"}),
+        recipes={
+            "natural": _NATURAL,
+            "adam": Recipe(
+                RolloutShape(2048, 16, min_updates=480, minibatch_size=256, max_minibatches=16),
+                defaults={},
+                image_defaults=_ONE_ADAM_STEP_ON_IMAGES,
+            ),
+        },
     ),
     "a2c": Algorithm(
         clips_ratio=False,
         actor_takes_minibatches=False,
-        options=frozenset({"gae_lambda", "critic_minibatches"}),
-        shape=RolloutShape(1024, 16, min_updates=600, minibatch_size=256, max_minibatches=32),
-        defaults={"gae_lambda": 0.95, "learning_rate": 2e-3},
-        continuous_defaults={},
-        image_defaults={**_learning_rates(7e-4), "ent_coef": 0.01},
+        options=frozenset({"gae_lambda", "critic_epochs", "critic_minibatches"}),
+        recipes={
+            "natural": _NATURAL._replace(defaults={**_NATURAL.defaults, "gae_lambda": 0.9}),
+            "adam": Recipe(
+                RolloutShape(1024, 16, min_updates=600, minibatch_size=256, max_minibatches=32),
+                defaults={"gae_lambda": 0.95, "learning_rate": 2e-3},
+                image_defaults=_ONE_ADAM_STEP_ON_IMAGES,
+            ),
+        },
     ),
     "ppo": Algorithm(
         clips_ratio=True,
         actor_takes_minibatches=True,
         options=frozenset({"gae_lambda", "update_epochs", "num_minibatches", "clip_coef"}),
-        shape=RolloutShape(2048, 16, min_updates=60, minibatch_size=256, max_minibatches=32),
-        defaults={**_learning_rates(1e-3), "gae_lambda": 0.95, "update_epochs": 10},
-        continuous_defaults={"initial_std": 0.5},
-        image_defaults={**_learning_rates(2.5e-4), "ent_coef": 0.01, "update_epochs": 4},
+        recipes={
+            "adam": Recipe(
+                RolloutShape(2048, 16, min_updates=60, minibatch_size=256, max_minibatches=32),
+                defaults={**_learning_rates(1e-3), "gae_lambda": 0.95, "update_epochs": 10},
+                continuous_defaults={"initial_std": 0.5, "min_std": 0.2},
+                image_defaults={**_learning_rates(2.5e-4), "ent_coef": 0.01, "update_epochs": 4},
+                kl_per_dimension=0.01,
+            )
+        },
     ),
 }
+# What `--algo auto` takes: where the natural step is available, and where it is not.
+AUTO_ALGO, AUTO_ALGO_FOR_ANY_NETWORK = "a2c", "ppo"
 
 
 def algorithms_taking(option: str) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 Later sources win: the algorithm's defaults, the env's preset, the user's options.
 """
 
+import math
 import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,17 +12,22 @@ from functools import cache, partial
 from importlib import resources
 from typing import Any
 
-from vecpg.config.algorithms import ALGORITHMS, algorithms_taking
-from vecpg.config.devices import JobTraits, best_device, choose_engine
-from vecpg.config.options import OPTIONS, Config, check_options, flag
+from vecpg.config.algorithms import ALGORITHMS, Recipe
+from vecpg.config.devices import best_device, choose_engine
+from vecpg.config.method import with_method
+from vecpg.config.options import Config, check_options
 from vecpg.config.origins import Origin, Settings
-from vecpg.errors import InputError
+from vecpg.config.traits import JobTraits
 from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup, local_rank, world_size
 from vecpg.system.machine import usable_cores
 
 DEFAULT_TIMESTEPS = 1_000_000
 _WHOLE_EPISODE_STEPS = 60_000  # per env, by default: a few hundred episodes, and so updates
 _NO_TRAITS = JobTraits()
+_MAX_ROLLOUT_FACTOR = 8
+_USERS = Origin.CALLER, Origin.FILE
+_MAX_TARGET_KL = 0.15
+_WIDE_INPUT, _WIDE_SIZES = 100, (128, 128)  # from this many features on, the networks are wider
 
 
 def resolve(
@@ -33,9 +39,7 @@ def resolve(
 
     A run does this twice: to open its envs, and with the traits of those envs and its policy.
     """
-    given = check_options(options)
-    refuse_ignored(given, traits)
-    config = _with_sizes(with_defaults(given, traits), traits)
+    config = _with_sizes(with_defaults(check_options(options), traits), traits)
     if config.device == "auto":
         # Rank 0 decides, as ranks on different devices could not sum their gradients.
         device, reason = process_group.on_rank_zero(partial(best_device, config, traits))
@@ -44,46 +48,29 @@ def resolve(
 
 
 def with_defaults(given: Settings, traits: JobTraits) -> Settings:
-    """Add the algorithm's defaults for such a job, and the env's preset."""
-    algorithm = ALGORITHMS[given.get("algo", Config.algo)]
-    defaults = {"clip_rewards": "ALE/" in given.get("env_id", ""), **algorithm.defaults}
-    if traits.continuous:
-        defaults |= algorithm.continuous_defaults
+    """Choose the method, and add its defaults for such a job and the env's preset."""
+    given = with_method(given, traits)
+    recipe = ALGORITHMS[given["algo"]].recipes[given["optimizer"]]
+    settings: dict[str, object] = {"clip_rewards": "ALE/" in given.get("env_id", "")}
+    settings |= recipe.defaults
     if traits.images:
-        defaults |= algorithm.image_defaults
-    return Settings(defaults, Origin.DEFAULT).overridden_by(_preset(given)).overridden_by(given)
-
-
-def refuse_ignored(given: Settings, traits: JobTraits = _NO_TRAITS) -> None:
-    """Raise for an option that the others leave without effect."""
-    algo = given.get("algo", Config.algo)
-    for name, value in given.items():
-        # Such as --update-epochs 1, which says what REINFORCE and A2C do anyway.
-        is_so_anyway = name != "clip_coef" and value == OPTIONS[name].default
-        if algo not in algorithms_taking(name) and not is_so_anyway:
-            raise InputError(
-                f"{algo} would ignore {flag(name)}. "
-                f"Leave it out, or use --algo {' or '.join(algorithms_taking(name))}."
-            )
-    if traits.steps_together and given.get("critic_minibatches", 1) > 1:
-        raise InputError(
-            "with shared weights or an extra loss, the critic steps together with the actor. "
-            "Leave out --critic-minibatches, or use --algo ppo."
-        )
-    if given.get("eval_episodes") == 0 and given.keys() & {"eval_every", "target_return"}:
-        raise InputError("--eval-every and --target-return need --eval-episodes of 1 or more")
-    if given.get("whole_episodes") and "num_steps" in given:
-        raise InputError(
-            "--whole-episodes would ignore --num-steps, as each rollout lasts one episode. "
-            "Leave one of them out."
-        )
+        settings |= recipe.image_defaults
+    else:
+        settings |= recipe.continuous_defaults if traits.continuous else recipe.discrete_defaults
+    if recipe.kl_per_dimension and traits.observation_size >= _WIDE_INPUT:
+        settings["hidden_sizes"] = _WIDE_SIZES
+    merged = Settings(settings, Origin.DEFAULT).overridden_by(_preset(given))
+    if "ent_coef" in given:  # which then stays as it is, unless its final value is given too
+        merged = merged.without({"final_ent_coef"})
+    return merged.overridden_by(given)
 
 
 def _with_sizes(settings: Settings, traits: JobTraits) -> Config:
     """Fill in the lengths of the run and its rollouts, and what follows from them."""
     config = Config.from_settings(settings)
-    shape, num_envs = config.algorithm.shape, config.num_envs * world_size()
-    num_steps = config.num_steps or max(shape.samples // num_envs, shape.min_steps)
+    recipe, num_envs = config.algorithm.recipes[config.optimizer], config.num_envs * world_size()
+    shape, samples = recipe.shape, _best_samples(recipe, traits)
+    num_steps = config.num_steps or max(samples // num_envs, shape.min_steps)
     total = config.total_timesteps
     if not total:
         min_steps = shape.min_updates * shape.min_steps
@@ -97,11 +84,18 @@ def _with_sizes(settings: Settings, traits: JobTraits) -> Config:
     if config.algorithm.actor_takes_minibatches:
         minibatches = actor_minibatches = settings.get("num_minibatches", minibatches)
     critic_minibatches = 1 if traits.steps_together else minibatches
+    target_kl = config.target_kl
+    if "target_kl" not in settings and settings.origins.get("learning_rate") not in _USERS:
+        # A larger rollout has less noise, and so bears a longer step.
+        size_factor = math.sqrt(num_steps * num_envs / samples)
+        target_kl = recipe.kl_per_dimension * traits.action_dimensions * size_factor
+        target_kl = float(f"{min(target_kl, _MAX_TARGET_KL):.2g}")
     eval_every = None if config.target_return is None else max(total // 50, 1)
     return replace(
         config,
         num_steps=num_steps,
         total_timesteps=total,
+        target_kl=target_kl,
         num_minibatches=actor_minibatches,
         critic_minibatches=config.critic_minibatches or critic_minibatches,
         cores=config.cores or max(usable_cores() // local_rank()[1], 1),
@@ -110,12 +104,20 @@ def _with_sizes(settings: Settings, traits: JobTraits) -> Config:
     )
 
 
+def _best_samples(recipe: Recipe, traits: JobTraits) -> int:
+    """Per rollout. They double for each factor of four in action dimensions, which add noise."""
+    if not recipe.kl_per_dimension:
+        return recipe.shape.samples
+    doublings = int(math.log2(max(traits.action_dimensions, 1)) / 2)
+    return recipe.shape.samples * min(1 << doublings, _MAX_ROLLOUT_FACTOR)
+
+
 def _preset(given: Settings) -> Settings:
     env_name = given.get("env_id", "").rpartition(":")[2]
     matches = [table for table in _presets() if fnmatchcase(env_name, table["ids"])]
     if not matches or not given.get("preset", True):
         return Settings({})
-    options = matches[0].get(given.get("algo", Config.algo), {})
+    options = matches[0].get(given["algo"], {})
     preset = Settings(check_options(options), Origin.PRESET)
     # A preset's rollout length and minibatches suit only its own shape of rollout.
     num_envs = preset.get("num_envs", Config.num_envs)

@@ -1,9 +1,9 @@
 """Choosing the device and the engine, by rule, from what the job is like."""
 
 from itertools import pairwise
-from typing import NamedTuple
 
 from vecpg.config.options import Config
+from vecpg.config.traits import JobTraits
 from vecpg.errors import InputError
 from vecpg.system.distributed import local_rank
 
@@ -11,18 +11,6 @@ from vecpg.system.distributed import local_rank
 # many multiply-adds, counting a forward and a backward pass as one.
 _WORK_PER_CORE = 40_000_000
 _MAX_CORES = 8  # more add little to one minibatch
-
-
-class JobTraits(NamedTuple):
-    """What is known of a job beside its options. Before the envs are open, that is little."""
-
-    gpus: int = 0
-    needs_torch: str | None = None  # what in the job needs the torch engine, if anything does
-    images: bool = False
-    continuous: bool = False
-    steps_together: bool = False  # actor and critic share weights, or an extra loss
-    env_device: str | None = None  # where an env's tensors are
-    multiply_adds_per_row: int = 0
 
 
 def best_device(config: Config, traits: JobTraits) -> tuple[str, str]:
@@ -47,7 +35,7 @@ def best_device(config: Config, traits: JobTraits) -> tuple[str, str]:
 
 def choose_engine(config: Config, traits: JobTraits) -> str:
     """What `--engine auto` takes; or the engine that was named, if it can do the job."""
-    needs_torch = traits.needs_torch or ("memory" if config.memory != "none" else None)
+    needs_torch = traits.beyond_mlps(config.memory) or (traits.env_device and "an env of tensors")
     if config.cuda_graphs and config.device == "cpu":
         raise InputError("--cuda-graphs needs --device cuda")
     if config.engine == "compiled" and (needs_torch or config.device != "cpu"):

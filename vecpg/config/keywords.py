@@ -25,6 +25,7 @@ class Keywords(TypedDict, total=False):
     num_workers: int | None
 
     algo: str
+    optimizer: str
     truncation: str
     total_timesteps: float
     num_steps: int
@@ -32,14 +33,18 @@ class Keywords(TypedDict, total=False):
     gamma: float
     gae_lambda: float
     baseline: str
+    target_kl: float
     learning_rate: float
     critic_learning_rate: float
     anneal_lr: bool
     update_epochs: int
     num_minibatches: int
+    critic_epochs: int
     critic_minibatches: int
     clip_coef: float
     ent_coef: float
+    final_ent_coef: float | None
+    min_std: float
     max_grad_norm: float
     clip_rewards: bool
     memory_steps: int

@@ -98,7 +98,13 @@ class Config:
 
     algo: str = _option(
         "algorithm", Role.LEARNER | Role.INHERITED,
-        "reinforce", one_of(*ALGORITHMS), "the algorithm")
+        "auto", one_of("auto", *ALGORITHMS),
+        "the algorithm; auto is a2c where the natural step is available, and otherwise ppo")
+    optimizer: str = _option(
+        "algorithm", Role.LEARNER | Role.CHOSEN | Role.RESUMABLE,
+        "auto", one_of("auto", "natural", "adam"),
+        "how the actor steps; auto is natural for reinforce and a2c on a plain MLP, unless a "
+        "--learning-rate is given")
     truncation: str = _option(
         "algorithm", Role.LEARNER | Role.INHERITED,
         "bootstrap", one_of(*TRUNCATIONS),
@@ -125,31 +131,47 @@ class Config:
         "algorithm", Role.LEARNER,
         "value", one_of("value", "none"),
         "what is subtracted from returns; with none the critic only bootstraps")
+    target_kl: float = _option(
+        "algorithm", Role.LEARNER | Role.RESUMABLE,
+        0.0, number(0, 10),
+        "the KL divergence that each update moves the policy by; under Adam it steers the actor's "
+        "rate, and 0 turns that off (default: by the number of actions)")
     learning_rate: float = _option(
         "algorithm", Role.LEARNER | Role.RESUMABLE,
-        3e-3, _RATE, "the actor's Adam step size")
+        3e-3, _RATE, "the actor's Adam step size; with --target-kl, its first")
     critic_learning_rate: float = _option(
         "algorithm", Role.LEARNER | Role.RESUMABLE,
         3e-3, _RATE, "the critic's Adam step size")
     anneal_lr: bool = _option(
         "algorithm", Role.LEARNER,
-        True, SWITCH, "lower both step sizes linearly to 0 over the run")
+        True, SWITCH, "lower the step sizes, --target-kl and --min-std linearly to 0 over the run")
     update_epochs: int = _option(
         "algorithm", Role.LEARNER,
         1, whole(1, 1000), "passes over each rollout")
     num_minibatches: int = _option(
         "algorithm", Role.LEARNER,
         1, _STEPS, "gradient steps per pass (default: by the rollout's size)")
+    critic_epochs: int = _option(
+        "algorithm", Role.LEARNER,
+        1, whole(1, 1000), "the critic's passes over each rollout")
     critic_minibatches: int = _option(
         "algorithm", Role.LEARNER,
         0, _STEPS,
-        "the critic's gradient steps in its one pass over a rollout (default: by its size)")
+        "the critic's gradient steps per pass (default: by the rollout's size)")
     clip_coef: float = _option(
         "algorithm", Role.LEARNER,
         0.2, number(0, above=True), "how far a probability ratio may leave 1")
     ent_coef: float = _option(
         "algorithm", Role.LEARNER,
         0.0, number(0), "the weight of the entropy bonus")
+    final_ent_coef: float | None = _option(
+        "algorithm", Role.LEARNER,
+        None, number(0), "move that weight linearly to this over the run (default: keep it)")
+    min_std: float = _option(
+        "algorithm", Role.LEARNER,
+        0.0, number(0, 100),
+        "the floor on the standard deviation of continuous actions (default: 0.2 with a target "
+        "KL, and otherwise 0)")
     max_grad_norm: float = _option(
         "algorithm", Role.LEARNER,
         0.5, number(0, above=True), "the limit on each network's gradient norm")
@@ -320,6 +342,8 @@ class Config:
         """The options that reproduce this run."""
         unused = options_with(Role.UNSTORED)
         unused |= {name for name in OPTIONS if self.algo not in algorithms_taking(name)}
+        if self.optimizer == "natural":
+            unused.add("learning_rate")
         if self.whole_episodes:
             unused.add("num_steps")
         if self.memory == "none":

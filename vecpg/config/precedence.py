@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from vecpg.config.algorithms import algorithms_taking
+from vecpg.config.algorithms import ALGORITHMS, algorithms_taking
 from vecpg.config.options import OPTIONS, POLICY_OPTIONS, Role, check_options, flag, options_with
 from vecpg.config.origins import Origin, Settings
 from vecpg.config.toml_file import Unstored, read_options, require_stored, unstored_in
@@ -18,6 +18,8 @@ from vecpg.system.machine import usable_cores
 from vecpg.system.run_files import CONFIG_FILE, holds_run, policy_file, seed_folders
 
 DEFAULT_ENV = "CartPole-v1"
+
+_STEP_OPTIONS = {"algo", "learning_rate", "target_kl"}  # `auto` chooses the optimiser by these
 
 
 class FromPython(NamedTuple):
@@ -50,11 +52,19 @@ def merge_sources(given: Settings, python: FromPython, process_group: ProcessGro
 def _override(stored: Settings, given: Settings, python: FromPython) -> Settings:
     """`given` on top of `stored`, without the stored values that it outdates."""
     changed = {name for name in given if given[name] != stored.get(name, OPTIONS[name].default)}
+    changed |= given.keys() & {"learning_rate"} - stored.keys()  # no value of it is a default
     outdated = _outdated_choices(stored, given, changed, python)
     if python.env is not None:
         outdated.add("env_id")
     if "algo" in changed:
-        outdated |= {name for name in stored if given["algo"] not in algorithms_taking(name)}
+        algos = set(ALGORITHMS) if given["algo"] == "auto" else {given["algo"]}
+        outdated |= {name for name in stored if not algos.issubset(algorithms_taking(name))}
+    if stored.origins.get("optimizer") is Origin.AUTO and changed & _STEP_OPTIONS:
+        outdated.add("optimizer")
+        if "learning_rate" in changed:  # which is then the rate, with nothing to steer it
+            outdated.add("target_kl")
+    if "optimizer" in changed and given["optimizer"] == "natural":
+        outdated |= {"learning_rate", "target_kl"}
     if "whole_episodes" in changed:
         outdated.add("num_steps")
     if given.get("eval_episodes") == 0:
@@ -107,6 +117,8 @@ def _run_to_resume(given: Settings) -> Settings | None:
 
 
 def _resume(stored: Settings, given: Settings, python: FromPython) -> Settings:
+    if given.get("algo") == "auto":
+        given = given.without({"algo"})
     unset = {name: None for name, option in OPTIONS.items() if option.default is None}
     fixed = {
         name: value

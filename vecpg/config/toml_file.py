@@ -69,6 +69,10 @@ def read_options(path: Path, needs_env: bool = False) -> Settings:
     return Settings(options, origins)
 
 
+def is_from_earlier_format(path: Path) -> bool:
+    return _read_table(path).get("format_version", FORMAT_VERSION) != FORMAT_VERSION
+
+
 def unstored_in(value: object) -> list[str]:
     """The Python objects that a stored option's arguments or wrappers lack."""
     if isinstance(value, dict):

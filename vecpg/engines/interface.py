@@ -1,5 +1,6 @@
 """What the learner and the collector ask of an engine. No algorithm lives inside one."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -18,9 +19,10 @@ if TYPE_CHECKING:
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5
 
-# Indices into the totals that `Engine.train` returns, which are sums over samples.
-POLICY_LOSS, KL, CLIPPED, ENTROPY, VALUE_LOSS, EXTRA_LOSS = range(6)
-TOTALS = 6
+# Indices into an update's totals, which are sums over samples. The KL is measured after the update,
+# on as many samples as KL_SAMPLES says.
+POLICY_LOSS, CLIPPED, ENTROPY, VALUE_LOSS, EXTRA_LOSS, KL, KL_SAMPLES = range(7)
+TOTALS = 7
 
 
 class Batch(NamedTuple):
@@ -40,6 +42,10 @@ class Objective(NamedTuple):
     clip_coef: float  # infinite for an algorithm that does not clip
     ent_coef: float
     max_grad_norm: float
+
+
+# With advantages of 1, the loss is then -log π.
+LOG_PROB_OBJECTIVE = Objective(clip_coef=math.inf, ent_coef=0.0, max_grad_norm=math.inf)
 
 
 class MinibatchPlan(NamedTuple):
@@ -97,6 +103,30 @@ class Actor(Protocol):
         """Copy in another actor's `arrays`."""
 
 
+class LayerSignals(NamedTuple):
+    """What a linear layer contributes to the Fisher matrix, with a row per sample."""
+
+    inputs: Tensor
+    grads: Tensor  # of log π with respect to the layer's outputs, before the activation
+
+
+class ActorPasses(Protocol):
+    """Passes of an MLP actor over rows of one batch. The natural step is made from these."""
+
+    def sum_gradients(self, rows: RowIndices) -> None:
+        """Leave the summed loss's gradient in the parameters' `grad`, and add to the totals."""
+
+    def layer_signals(self, rows: RowIndices) -> list[LayerSignals]:
+        """For each layer, from the input up. It may overwrite `grad`."""
+
+    def outputs(self, rows: RowIndices) -> Tensor:
+        """The logits and means under the current weights, before any mask."""
+
+
+# Takes the actor's step in place of a plan. An engine may train the critic at the same time.
+ActorStep = Callable[[ActorPasses], None]
+
+
 class Engine(Protocol):
     """Does the arithmetic of a policy's networks: forward pass, gradient and Adam step."""
 
@@ -111,13 +141,23 @@ class Engine(Protocol):
         """Write the critic's output for each of `rows` into the same row of `result`."""
 
     def train(
-        self, batch: Batch, objective: Objective, actor: MinibatchPlan, critic: MinibatchPlan
+        self,
+        batch: Batch,
+        objective: Objective,
+        actor: MinibatchPlan | ActorStep,
+        critic: MinibatchPlan,
     ) -> Array:
         """Run both plans with Adam, and return the totals.
 
         Each network's gradient is clipped separately, so that neither waits for the other. The
         last step's gradients stay in the parameters' `grad`. Ranks sum their gradients at each
         step. A parameter that does not require a gradient stays as it is.
+        """
+
+    def estimate_kl(self, batch: Batch, samples: MinibatchPlan) -> Array:
+        """How far the actor has moved since it collected the batch, over all of a plan's rows.
+
+        Returns the sum of the samples' estimates of the KL divergence, and their number.
         """
 
     def moments(self) -> dict[Tensor, AdamState]:

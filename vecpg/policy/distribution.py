@@ -1,11 +1,33 @@
 """The action distribution: a categorical for each discrete choice, then a diagonal Gaussian."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from vecpg import formulas
 from vecpg.envs.actions import ActionCodec
+
+
+class ActorOutputs(NamedTuple):
+    """The distributions of a batch of observations. A part that the actions lack is None."""
+
+    log_probs: Tensor | None  # [choices, options, B]
+    means: Tensor  # [dimensions, B]
+    log_std: Tensor | None  # [dimensions, 1]
+
+    def kl_to(self, other: ActorOutputs) -> Tensor:
+        """KL(self ‖ other) for each observation, exactly."""
+        terms = []
+        if self.log_probs is not None and other.log_probs is not None:
+            log_ratio = self.log_probs - other.log_probs
+            terms.append((self.log_probs.exp() * log_ratio).flatten(0, 1))
+        if self.log_std is not None and other.log_std is not None:
+            shift = (self.means - other.means) / other.log_std.exp()
+            log_ratio = self.log_std - other.log_std
+            terms.append(formulas.gaussian_kl(shift, log_ratio, log_ratio.exp()))
+        return torch.cat(terms).sum(0)
 
 
 class Distribution(nn.Module):
@@ -71,6 +93,16 @@ class Distribution(nn.Module):
             log_probs.append(_gaussian_log_prob(means, log_std, actions[:, self._num_choices :]))
             entropies.append(formulas.gaussian_entropy(log_std).expand_as(means))
         return _concatenate(log_probs).sum(1), _concatenate(entropies).sum(1)
+
+    def split_outputs(
+        self, outputs: Tensor, log_std: Tensor | None, mask: Tensor | None
+    ) -> ActorOutputs:
+        """The batch comes last in the result, as torch is slow along a short last axis."""
+        log_probs = None
+        if self._num_choices:
+            log_probs = self._logits_by_choice(outputs, mask).permute(1, 2, 0).log_softmax(1)
+        log_std = None if log_std is None else log_std[:, None].clone()
+        return ActorOutputs(log_probs, outputs[:, self._num_logits :].T, log_std)
 
     def mode(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         """The most likely actions."""

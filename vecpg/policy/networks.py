@@ -57,26 +57,34 @@ class MLP(Network):
         self.sizes = sizes
         self.activation = {"tanh": _tanh, "relu": torch.relu}[activation]
         # A plain list is faster to index than a ModuleList, and has a type.
-        self._linear = [nn.Linear(*shape, dtype=torch.float32) for shape in pairwise(sizes)]
-        self.layers = nn.ModuleList(self._linear)
+        self.linear_layers = [nn.Linear(*shape, dtype=torch.float32) for shape in pairwise(sizes)]
+        self.layers = nn.ModuleList(self.linear_layers)
         if not initialise:
             return
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
-        for layer in self._linear[:-1]:
+        for layer in self.linear_layers[:-1]:
             nn.init.orthogonal_(layer.weight, math.sqrt(2))
             # Without biases a tanh network is an odd function, and slow to learn an even one.
             nn.init.uniform_(layer.bias, -0.3, 0.3)
 
     @property
     def head(self) -> nn.Linear:
-        return self._linear[-1]
+        return self.linear_layers[-1]
 
     def forward(self, features: Tensor) -> Tensor:
-        *hidden, head = self._linear
+        *hidden, head = self.linear_layers
         for layer in hidden:
             features = self.activation(nn.functional.linear(features, layer.weight, layer.bias))
         return nn.functional.linear(features, head.weight, head.bias)
+
+    def trace(self, features: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """A forward pass that returns each layer's input, and its output before the activation."""
+        inputs, outputs = [features], [self.linear_layers[0](features)]
+        for layer in self.linear_layers[1:]:
+            inputs.append(self.activation(outputs[-1]))
+            outputs.append(layer(inputs[-1]))
+        return inputs, outputs
 
 
 def _tanh(x: Tensor) -> Tensor:

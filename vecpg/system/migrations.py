@@ -1,13 +1,13 @@
 """Bringing files of earlier formats up to date as they are read. The files stay as they are."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import numpy as np
 
 
 def migrate_archive(
-    version: int, description: dict[str, object], arrays: dict[str, np.ndarray]
+    version: int, description: dict[str, Any], arrays: dict[str, np.ndarray]
 ) -> None:
     """Update the contents of a policy or a checkpoint, in place."""
     import numpy as np
@@ -21,6 +21,7 @@ def migrate_archive(
         arrays["observation_normaliser.origin"] = np.zeros(len(scale))
         if "run" in description:  # a checkpoint, which did not record the env's time limit either
             description["env"] = {"attributes": {}, "calls": []}
+            description["learner"]["rate_factor"] = 1.0
 
 
 def migrate_options(version: int, options: dict[str, object]) -> None:
@@ -28,6 +29,9 @@ def migrate_options(version: int, options: dict[str, object]) -> None:
     if version < 2:
         chosen = options.keys() & _possibly_chosen_by_auto(options)
         options["chosen_by_auto"] = {name: options[name] for name in chosen}
+        # Format 1 had only Adam at a set rate. A sweep's file lacks the options left at default.
+        defaults = {"algo": "reinforce", "optimizer": "adam", "target_kl": 0.0, "min_std": 0.0}
+        options |= defaults | options
 
 
 def _possibly_chosen_by_auto(options: dict[str, object]) -> list[str]:

@@ -109,6 +109,7 @@ def headline(
     parts = [
         env_name,
         f"{config.algo}, {envs} envs x {steps}",
+        _step_of(config),
         f"truncation {config.truncation}",
         f"sampling {config.vectorization}{_in_brackets(detail)}",
         f"engine {config.engine}",
@@ -137,6 +138,14 @@ def env_remarks(reason: str | None, lost_changes: list[str]) -> list[str]:
     if lost_changes:
         remarks.append(f"new envs lack your earlier {', '.join(lost_changes)}")
     return remarks
+
+
+def _step_of(config: Config) -> str:
+    if config.optimizer == "natural":
+        return f"natural steps of KL {config.target_kl:g}"
+    if config.target_kl:
+        return f"Adam, steered to KL {config.target_kl:g}"
+    return f"Adam at {config.learning_rate:g}"
 
 
 def _in_brackets(text: str | None) -> str:

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from vecpg.config.defaults import with_defaults
-from vecpg.config.devices import JobTraits
 from vecpg.config.options import POLICY_OPTIONS, Config
 from vecpg.config.origins import Origin, Settings
 from vecpg.envs.actions import ActionCodec
@@ -17,6 +16,7 @@ from vecpg.errors import InputError
 from vecpg.policy.model import min_weights
 from vecpg.policy.policy import Policy
 from vecpg.policy.storage import restore
+from vecpg.policy.traits import traits_of_spaces
 from vecpg.system.distributed import ProcessGroup
 from vecpg.system.files import read_archive
 from vecpg.system.machine import require_memory
@@ -37,9 +37,7 @@ def new_policy(
     actions = ActionCodec(action_space)
     keys = settings.get("actor_keys"), settings.get("critic_keys")
     observations = ObservationCodec(observation_space, None, *keys)
-    traits = JobTraits(
-        images=bool(observations.images), continuous=actions.num_outputs > actions.num_logits
-    )
+    traits = traits_of_spaces(observations, actions)._replace(user_code=code.description)
     config = Config.from_settings(with_defaults(settings, traits))
     network = {name: getattr(config, name) for name in POLICY_OPTIONS}
 

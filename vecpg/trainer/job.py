@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from vecpg.config.defaults import refuse_ignored
 from vecpg.config.keywords import Keywords
+from vecpg.config.method import with_method
 from vecpg.config.options import Config, check_options
 from vecpg.config.origins import Origin, Settings
 from vecpg.config.precedence import FromPython, merge_sources
@@ -42,6 +42,11 @@ class UserCode(NamedTuple):
         return {role: module for role, module in modules.items() if module is not None}
 
     @property
+    def description(self) -> str | None:
+        """For `JobTraits.user_code`."""
+        return "your own code" if self.needs_torch else None
+
+    @property
     def needs_torch(self) -> bool:
         return bool(self.modules or self.extra_loss)
 
@@ -63,7 +68,7 @@ class Job(NamedTuple):
         process_group = join_process_group(given.get("rank_timeout", Config.rank_timeout))
         python_env = None if isinstance(env, str) else env
         settings = merge_sources(given, FromPython(python_env, code.needs_torch), process_group)
-        refuse_ignored(settings)
+        with_method(settings)  # refuses options that contradict each other
         return cls(python_env, settings, code, process_group)
 
     def with_options(self, **options: object) -> Job:

@@ -16,7 +16,7 @@ class Report:
     Attributes:
         episodic_return: The mean over the episodes that ended since the last report, or None.
         episodic_length: The mean length of those episodes, or None.
-        learning_rate: The actor's, in the latest update.
+        learning_rate: The actor's in the latest update; for the natural step, its target KL.
         losses: Those of the latest update.
         timeouts: Since the last report: their share of the episodes, and how far the inexact
             treatments would have moved the value targets.

@@ -17,13 +17,9 @@ class Reporter:
     def __init__(self, setup: Setup, learner: Learner, schedule: Schedule) -> None:
         self._setup, self._learner, self._schedule = setup, learner, schedule
         self._losses: Losses | None = None
-        self._learning_rate = 0.0
         self._has_warned = False
 
     def note_update(self, losses: Losses | None) -> None:
-        """Call this before the schedule counts the update's steps."""
-        fraction = self._learner.lr_fraction(self._schedule.progress)
-        self._learning_rate = self._setup.config.learning_rate * fraction
         self._losses = losses or self._losses
 
     def report(self, episodes: EpisodeStatistics, evaluation: Evaluation | None) -> Report:
@@ -39,7 +35,7 @@ class Reporter:
             episodes_truncated=earlier.episodes_truncated + recent.truncated,
             episodic_return=recent.mean_return,
             episodic_length=recent.mean_length,
-            learning_rate=self._learning_rate,
+            learning_rate=self._learner.step_size,
             losses={name: value for name, value in losses.items() if value is not None},
             timeouts=timeout_metrics(recent.terminated, recent.truncated, shifts),
             infos=recent.infos,

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from vecpg.algorithms.learner import Learner
 from vecpg.config.defaults import resolve
-from vecpg.config.devices import JobTraits
 from vecpg.config.options import Config, Role, flag, options_with
 from vecpg.config.origins import Origin, Settings
+from vecpg.config.traits import JobTraits
 from vecpg.engines.torch.engine import ExtraLoss, Minibatch
 from vecpg.envs.adapters.other_libraries import is_batched, unwrapped_env
 from vecpg.envs.infos import MASK_KEY
@@ -60,7 +60,7 @@ def set_up(job: Job, caller_runs_between_reports: bool) -> Setup:
         raise InputError("a Trainer trains one seed; pass num_seeds to vecpg.train")
     if is_batched(job.env):
         settings = _with_vector_env(settings, job.env)
-    traits = JobTraits(_gpus_per_rank(job), "your own code" if job.code.needs_torch else None)
+    traits = JobTraits(_gpus_per_rank(job), job.code.description)
     config = resolve(settings, traits)
     is_resumed = _check_before_opening_envs(config, process_group)
 

@@ -12,7 +12,7 @@ outputs of the layer below with their gradients, through that layer's `grad_epil
 
 from typing import NamedTuple
 
-from vecpg.kernels.jit import Floats, inlined, macro
+from vecpg.kernels.jit import Floats, Floats2D, inlined, macro
 from vecpg.kernels.matmul import (
     ADD,
     BIAS,
@@ -226,6 +226,17 @@ def head_backward(
     if below.kind != INPUT:
         matrix = Matrix(at(weights, layer.weights_start), layer.stride, 1)
         matmul(transposed(grads), matrix, inputs, (rows, outputs, in_width), below.grad_epilogue)
+
+
+def traced_outputs(layer: Layer, scratches: Floats2D) -> Floats2D:
+    """A layer's outputs, or their gradients, as [samples, features] from blocks' scratch."""
+    blocks, features = len(scratches), layer.out_features
+    piece = scratches[:, layer.scratch_start :]
+    if layer.kind == HEAD:
+        table = piece[:, : features * BLOCK].reshape(blocks, features, BLOCK).swapaxes(1, 2)
+    else:
+        table = piece[:, : BLOCK * layer.stride].reshape(blocks, BLOCK, layer.stride)
+    return table[..., :features].reshape(blocks * BLOCK, features)
 
 
 # For each kind with parameters: views of a layer's weights, shaped and ordered like torch's.

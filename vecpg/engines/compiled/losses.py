@@ -25,6 +25,7 @@ _ADVANTAGE, _OLD_LOG_PROB, _ACTIONS = range(3)
 
 _gaussian_entropy = inlined(formulas.gaussian_entropy)
 _sample_weight = inlined(formulas.sample_weight)
+_sample_kl = inlined(formulas.sample_kl)
 _sample_diagnostics = inlined(formulas.sample_diagnostics)
 
 
@@ -101,9 +102,9 @@ def _log_prob_weight(
     advantage = get(samples, _ADVANTAGE)
     log_ratio = log_prob - get(samples, _OLD_LOG_PROB)
     ratio = exp(log_ratio)
-    loss, kl, clipped = _sample_diagnostics(advantage, log_prob, log_ratio, ratio, clip_coef)
+    loss, clipped = _sample_diagnostics(advantage, log_prob, ratio, clip_coef)
     totals[POLICY_LOSS] += lane_sum(where(is_sample, loss, 0.0))
-    totals[KL] += lane_sum(where(is_sample, kl, 0.0))
+    totals[KL] += lane_sum(where(is_sample, _sample_kl(log_ratio, ratio), 0.0))
     totals[CLIPPED] += lane_sum(where(is_sample, clipped, 0.0))
     return _sample_weight(advantage, ratio, clip_coef)
 

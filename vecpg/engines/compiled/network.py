@@ -65,10 +65,13 @@ def with_new_scratch(network: Network) -> Network:
     return network._replace(scratch=aligned_zeros(len(network.scratch)))
 
 
+def layers_of(network: Network) -> list[Layer]:
+    return [Layer(*fields) for fields in network.layers.tolist()]
+
+
 def parameter_views(network: Network, flat: Floats) -> list[Floats]:
     """Views of `flat`, shaped and ordered like the parameters of the torch module."""
-    stack = [Layer(*fields) for fields in network.layers.tolist()]
-    views = []
+    stack, views = layers_of(network), []
     if network.is_actor and (gaussians := stack[-1].out_features - network.choice_sizes.sum()):
         views.append(layers.head_log_std_view(stack[-1], flat, int(gaussians)))
     for layer in stack:

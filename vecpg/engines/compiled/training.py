@@ -1,4 +1,4 @@
-"""The compiled engine's kernels: values, a minibatch's gradient, Adam's step, and a whole plan."""
+"""The compiled engine's kernels: outputs, a minibatch's gradient, Adam's step, and a whole plan."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,17 @@ from vecpg.engines.compiled.losses import actor_loss_grads, critic_loss_grads
 from vecpg.engines.compiled.network import Network, backward, forward, set_input, transpose_weights
 from vecpg.engines.interface import ADAM_BETAS, ADAM_EPSILON, Batch, MinibatchPlan, Objective
 from vecpg.formulas import where
-from vecpg.kernels.jit import Doubles, Floats, Floats2D, Ints, RowIndices, kernel, macro
+from vecpg.kernels.jit import (
+    Doubles,
+    Floats,
+    Floats2D,
+    Floats3D,
+    Ints,
+    RowIndices,
+    inlined,
+    kernel,
+    macro,
+)
 from vecpg.kernels.simd import LANES, at, lane_sum, load, store, zeros
 
 _NEGLIGIBLE = 1e-30  # moments that decay below this become 0: subnormal numbers are slow
@@ -21,6 +31,9 @@ class Workspace(NamedTuple):
     transposes: Floats
     gradient: Floats
     totals: Doubles
+    # [2, blocks, scratch]: each block's scratch after the forward and after the backward pass.
+    # It usually has no blocks, and then nothing is recorded.
+    trace: Floats3D
 
 
 class Adam(NamedTuple):
@@ -36,36 +49,53 @@ def _forward_rows(network: Network, observations: Floats2D, rows: RowIndices) ->
     forward(network, len(rows))
 
 
+@inlined
+def _record(workspace: Workspace, phase: int, block: int) -> None:
+    trace, scratch = workspace.trace, workspace.network.scratch
+    if block < trace.shape[1]:
+        copy, zero = at(trace, (phase * trace.shape[1] + block) * len(scratch)), zeros(LANES)
+        for i in range(0, len(scratch), LANES):
+            store(load(zero, at(scratch, 0), i), copy, i)
+
+
 @kernel
-def compute_values(
-    network: Network, observations: Floats2D, rows: RowIndices, result: Floats
+def compute_outputs(
+    network: Network, observations: Floats2D, rows: RowIndices, result: Floats2D
 ) -> None:
-    """Write the critic's output for each of `rows` into the same row of `result`."""
-    values = head_outputs(network.layers[-1], network.scratch)
+    """Write the head's outputs for `rows` into `result`, which is [outputs, rows]."""
+    outputs = head_outputs(network.layers[-1], network.scratch)
     for start in range(0, len(rows), BLOCK):
         block = rows[start : start + BLOCK]
         _forward_rows(network, observations, block)
-        for position, row in enumerate(block):
-            result[row] = values[position]
+        for output in range(len(result)):
+            for position in range(len(block)):
+                result[output, start + position] = outputs[output * BLOCK + position]
 
 
 @kernel
 def compute_gradient(
     workspace: Workspace, batch: Batch, objective: Objective, rows: RowIndices, loss_scale: float
 ) -> None:
-    """Write the gradient of `loss_scale` times the loss summed over `rows`; add to the totals."""
-    network, transposes, gradient, totals = workspace
-    for i in range(len(gradient)):
-        gradient[i] = 0
-    transpose_weights(network, transposes)
+    """Write the gradient of `loss_scale` times the loss summed over `rows`; add to the totals.
+
+    With a `loss_scale` of 0 it only adds to the totals.
+    """
+    network, transposes, gradient, totals, _ = workspace
+    if loss_scale:
+        for i in range(len(gradient)):
+            gradient[i] = 0
+        transpose_weights(network, transposes)
     for start in range(0, len(rows), BLOCK):
         block = rows[start : start + BLOCK]
         _forward_rows(network, batch.observations, block)
+        _record(workspace, 0, start // BLOCK)
         if network.is_actor:
             actor_loss_grads(network, batch, objective, block, loss_scale, gradient, totals)
         else:
             critic_loss_grads(network, batch, block, loss_scale, totals)
-        backward(network, transposes, gradient, len(block))
+        if loss_scale:
+            backward(network, transposes, gradient, len(block))
+        _record(workspace, 1, start // BLOCK)
 
 
 @kernel

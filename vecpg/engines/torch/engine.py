@@ -4,7 +4,7 @@ Nothing in an update reads from the device, and for a plan of one size its shape
 """
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
@@ -21,12 +21,14 @@ from vecpg.engines.interface import (
     EXTRA_LOSS,
     TOTALS,
     VALUE_LOSS,
+    ActorStep,
     AdamState,
     Batch,
     MinibatchPlan,
     Objective,
 )
 from vecpg.engines.torch.actor import TorchActor
+from vecpg.engines.torch.actor_passes import TorchActorPasses
 from vecpg.engines.torch.cuda_graphs import GraphedFunction
 from vecpg.engines.torch.optimiser import ACTOR, CRITIC, SHARED, Optimiser
 from vecpg.engines.torch.placement import Placement, on_device
@@ -82,6 +84,7 @@ class TorchEngine:
         self._parameters = list(policy.parameters())
         self._signature = _signature_of(self._parameters)
         self._totals = torch.zeros(TOTALS, dtype=torch.float64, device=self.device)
+        self._ent_coef = torch.zeros((), device=self.device)  # a graph would keep a number's value
         self._batch: Any = None  # a Batch, whose fields are tensors on the device
         self._has_checked_extra_loss = False
         self._recorded: dict[Hashable, GraphedFunction[None]] = {}
@@ -119,22 +122,49 @@ class TorchEngine:
         return result
 
     def train(
-        self, batch: Batch, objective: Objective, actor: MinibatchPlan, critic: MinibatchPlan
+        self,
+        batch: Batch,
+        objective: Objective,
+        actor: MinibatchPlan | ActorStep,
+        critic: MinibatchPlan,
     ) -> Array:
         is_on_host = isinstance(batch.observations, np.ndarray)
         if is_on_host:
             self.placement.enter()
         self._sync_optimiser()
         self._load_batch(batch, objective)
-        self._optimiser.attach(actor.learning_rate, critic.learning_rate)
+        actor_rate = actor.learning_rate if isinstance(actor, MinibatchPlan) else 0.0
+        self._optimiser.attach(actor_rate, critic.learning_rate)
         self._totals.zero_()
+        self._ent_coef.fill_(objective.ent_coef)
         with torch.enable_grad():
-            if actor.rows is critic.rows and actor.bounds is critic.bounds:
+            if not isinstance(actor, MinibatchPlan):
+                backward = partial(self._backward, (ACTOR,), objective, 1, 0)
+                observations, actions, *_ = self._batch
+                actor(TorchActorPasses(self.placement, observations, actions, backward))
+                self._run_plan(critic, (CRITIC,), objective)
+            elif actor.rows is critic.rows and actor.bounds is critic.bounds:
                 self._run_plan(actor, _ALL_GROUPS, objective)
             else:
                 self._run_plan(actor, (ACTOR,), objective)
                 self._run_plan(critic, (CRITIC,), objective)
         return self._totals.numpy(force=True).copy() if is_on_host else self._totals.clone()
+
+    @torch.no_grad()
+    def estimate_kl(self, batch: Batch, samples: MinibatchPlan) -> Array:
+        policy, span = self._policy, samples.span
+        tensors: Any = Batch._make(on_device(array, self.device) for array in batch)
+        sums = self._totals.new_zeros(2)
+        starts = on_device(samples.rows, self.device)
+        with torch_threads(self._threads(len(starts) * span)):
+            for rows, valid in self._chunks(tensors.valid, starts, span, samples.stride):
+                observations = tensors.observations.index_select(0, rows)
+                inputs = policy.inputs(observations, self.placement.normaliser_rows)
+                log_probs, *_ = policy.evaluate_actions(inputs, tensors.actions[rows], span, False)
+                log_ratio = log_probs - tensors.log_probs[rows]
+                kl = formulas.sample_kl(log_ratio, log_ratio.exp())
+                sums += torch.stack([kl.where(valid, 0.0), valid]).sum(1)
+        return sums.numpy(force=True) if isinstance(batch.observations, np.ndarray) else sums
 
     def moments(self) -> dict[Tensor, AdamState]:
         self._sync_optimiser()
@@ -172,6 +202,7 @@ class TorchEngine:
         if not self._graphs:
             self._batch = batch
             return
+        objective = objective._replace(ent_coef=bool(objective.ent_coef))
         constants = self.placement.version, objective, batch.valid.data_ptr(), batch.valid.shape
         if constants == self._recorded_for:
             for static, tensor in zip(self._batch, batch, strict=True):
@@ -206,21 +237,26 @@ class TorchEngine:
         """Sum the gradient over the sequences of `span` rows that begin at `starts`."""
         self._optimiser.zero_grad(groups)
         num_samples = self._optimiser.gradient[-1].zero_()
-        if not len(starts):  # a rank may have no rows left
-            return
-        size = len(self._batch.valid)
-        for rows in starts.split(max(self._chunk_rows // span, 1)):
-            if span == 1:
-                valid = self._batch.valid[rows]
-            else:
-                rows = (rows + stride * torch.arange(span, device=self.device)[:, None]).flatten()
-                is_in_rollout = rows < size
-                rows = rows.clamp(max=size - 1)
-                valid = self._batch.valid[rows] & is_in_rollout
+        for rows, valid in self._chunks(self._batch.valid, starts, span, stride):
             loss = self._loss(rows, valid, groups, objective, span)
             if loss.requires_grad:  # unless all its weights are frozen
                 loss.backward()
             num_samples += valid.sum()
+
+    def _chunks(
+        self, valid: Tensor, starts: Tensor, span: int, stride: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """The rows of the sequences that begin at `starts`, with their flags, a chunk at a time."""
+        if not len(starts):  # a rank may have no rows left
+            return
+        for rows in starts.split(max(self._chunk_rows // span, 1)):
+            if span == 1:
+                yield rows, valid[rows]
+                continue
+            rows = (rows + stride * torch.arange(span, device=self.device)[:, None]).flatten()
+            is_in_rollout = rows < len(valid)
+            rows = rows.clamp(max=len(valid) - 1)
+            yield rows, valid[rows] & is_in_rollout
 
     def _loss(
         self, rows: Tensor, valid: Tensor, groups: tuple[int, ...], objective: Objective, span: int
@@ -237,20 +273,19 @@ class TorchEngine:
         if actions is not None:
             with torch.no_grad():
                 advantages = batch.advantages[rows]
-                log_ratio = log_probs - batch.log_probs[rows]
-                ratio = log_ratio.exp()
+                ratio = (log_probs - batch.log_probs[rows]).exp()
                 weights = formulas.sample_weight(advantages, ratio, clip_coef)
-                policy_loss, kl, is_clipped = formulas.sample_diagnostics(
-                    advantages, log_probs, log_ratio, ratio, clip_coef
+                policy_loss, is_clipped = formulas.sample_diagnostics(
+                    advantages, log_probs, ratio, clip_coef
                 )
-                # Stacked to save launches. The first four are in the order of the totals.
-                table = torch.stack([policy_loss, kl, is_clipped, entropies, weights])
+                # Stacked to save launches. The first three are in the order of the totals.
+                table = torch.stack([policy_loss, is_clipped, entropies, weights])
                 table = torch.where(valid, table, 0.0)
                 diagnostics, weights = table[:-1], table[-1]
                 self._totals[:VALUE_LOSS] += diagnostics.sum(1)
             loss = -(weights @ log_probs)
             if objective.ent_coef:
-                loss = loss - objective.ent_coef * (entropies * valid).sum()
+                loss = loss - self._ent_coef * (entropies * valid).sum()
         if values is not None:
             targets = batch.targets[rows]
             errors = torch.where(valid, values - targets, 0.0)

@@ -1,0 +1,1 @@
+"""Final scores with no tuning by the user."""

@@ -1,0 +1,49 @@
+"""The torch engine's `ActorPasses`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vecpg.arrays import Array
+from vecpg.engines.interface import LayerSignals
+from vecpg.engines.torch.placement import Placement, on_device
+from vecpg.policy.networks import MLP
+from vecpg.policy.trunk import Inputs
+
+
+@dataclass
+class TorchActorPasses:
+    placement: Placement
+    observations: Tensor
+    actions: Tensor
+    backward: Callable[[Tensor], None]  # the engine's, for the actor
+
+    def sum_gradients(self, rows: Array) -> None:
+        with torch.enable_grad():
+            self.backward(on_device(rows, self.placement.device))
+
+    def layer_signals(self, rows: Array) -> list[LayerSignals]:
+        policy, rows = self.placement.policy, on_device(rows, self.placement.device)
+        assert isinstance(policy.actor, MLP)
+        inputs = self._inputs(rows)
+        features, _ = policy.trunk.for_actor(inputs)
+        with torch.enable_grad():
+            # So that there is a graph even through frozen layers.
+            layer_inputs, layer_outputs = policy.actor.trace(features.detach().requires_grad_())
+            log_probs, _ = policy.distribution.log_prob_and_entropy(
+                layer_outputs[-1], policy.actor.log_std, inputs.mask, self.actions[rows]
+            )
+            grads = torch.autograd.grad(log_probs.sum(), layer_outputs)
+        return [LayerSignals(x.detach(), g) for x, g in zip(layer_inputs, grads, strict=True)]
+
+    @torch.no_grad()
+    def outputs(self, rows: Array) -> Tensor:
+        policy = self.placement.policy
+        features, _ = policy.trunk.for_actor(self._inputs(on_device(rows, self.placement.device)))
+        return policy.actor.forward(features)
+
+    def _inputs(self, rows: Tensor) -> Inputs:
+        observations = self.observations.index_select(0, rows)
+        return self.placement.policy.inputs(observations, self.placement.normaliser_rows)
