@@ -20,7 +20,7 @@ from vecpg.runs.folder import last_metrics
 from vecpg.system.files import read_archive
 from vecpg.system.run_files import CHECKPOINT_FILE, METRICS_FILE
 
-_ROLLOUT_STEPS, _REPORT_STEPS = 2048, 8192
+_ROLLOUT_STEPS, _REPORT_STEPS = 1024, 8192
 
 
 def kills(count: int) -> None:

@@ -76,7 +76,7 @@ def freeze_probe_critic(policy, offset=0.0):
 
 def probe_rollouts(env, rollouts=1, offset=0.0, **options):
     """Collect with the product, and return env 0's valid (observation, reward, return) rows."""
-    options = {"num_steps": 6, "gamma": 0.9, "hidden_sizes": []} | options
+    options = {"algo": "reinforce", "num_steps": 6, "gamma": 0.9, "hidden_sizes": []} | options
     with trainer(env, **options) as run:
         freeze_probe_critic(run.policy, offset)
         rows = []

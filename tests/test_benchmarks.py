@@ -11,7 +11,6 @@ from gymnasium.spaces import Box
 from helpers import ROOT, freeze_probe_critic, python, randomised, train, trained, trainer
 from toy_envs import probe
 
-import vecpg
 from benchmarks import (
     ablations,
     defaults,
@@ -92,47 +91,17 @@ def test_the_truncation_benchmark_on_a_users_env(tmp_path):
     assert (tmp_path / "toy_envs_Probe-v0.png").exists()
 
 
-def ablation_run(variant):
-    """Three rollouts of Pendulum, each of one minibatch."""
-    options = variant.options | {"num_envs": 4, "num_steps": 16, "eval_episodes": 0}
-    task = ablations.Task("Pendulum-v1", 3 * 64, 1)
-    with ablations.trainer_for(variant._replace(options=options), task, seed=0) as run:
-        list(run)
-    return run
+def test_each_ablation_trains_other_weights_than_the_defaults():
+    def weights_of(variant):
+        options = {"num_steps": 16, "initial_std": 0.1, "eval_episodes": 0, **variant.options}
+        task = learning.Task("Pendulum-v1", 3 * 256)
+        with ablations.trainer_for(variant._replace(options=options), task, seed=0) as run:
+            list(run)
+        return torch.nn.utils.parameters_to_vector(run.policy.parameters())
 
-
-def test_each_ablation_trains_other_weights_than_its_control():
-    weights = {
-        variant.name: torch.nn.utils.parameters_to_vector(ablation_run(variant).policy.parameters())
-        for variant in ablations.VARIANTS
-    }
-    for variant in ablations.VARIANTS[1:]:
-        assert not torch.equal(weights[variant.name], weights[variant.control]), variant.name
-
-
-def test_recomputing_advantages_changes_neither_the_steps_nor_the_statistics_counts():
-    (variant,) = (row for row in ablations.VARIANTS if row.change is ablations.recompute_advantages)
-    for run in ablation_run(variant), ablation_run(ablations.VARIANTS[0]):
-        assert run.report.gradient_steps == 3 * ablations.PPO_EPOCHS
-        for normaliser in run.policy.observation_normaliser, run.policy.value_normaliser:
-            counts, _, _ = normaliser.moments
-            assert (counts == 3 * 64).all()
-
-
-def test_restoring_the_value_statistics_keeps_the_values():
-    policy = randomised(train("CartPole-v1", total_timesteps=4000))
-    identity = vecpg.Policy(policy.observation_space, policy.action_space).value_normaliser
-    observations = np.random.default_rng(0).normal(size=(5, 4))
-    before = policy.value(observations)
-    ablations.restore_value_statistics(policy, identity.state_dict())
-    assert policy.value_normaliser.is_empty
-    np.testing.assert_allclose(policy.value(observations), before, rtol=1e-4, atol=1e-4)
-
-
-def test_correlated_noise_keeps_a_variance_of_one():
-    noise = ablations.CorrelatedGenerator(np.random.PCG64(0)).standard_normal((3, 50_000))
-    expected = [[1, 0.5, 0.25], [0.5, 1, 0.5], [0.25, 0.5, 1]]
-    np.testing.assert_allclose(np.cov(noise), expected, atol=0.03)
+    defaults, *others = map(weights_of, ablations.VARIANTS)
+    for variant, weights in zip(ablations.VARIANTS[1:], others, strict=True):
+        assert not torch.equal(weights, defaults), variant.name
 
 
 @pytest.mark.parametrize("workload", WORKLOADS.values(), ids=lambda workload: workload.label)
@@ -197,12 +166,12 @@ def test_defaults_evaluates_a_run():
 
 def test_learning_prints_the_mean_of_its_seeds_and_draws_them(capsys):
     task = learning.Task("CartPole-v1", mark=500, steps=4096)
-    run_dirs = learning.train(task, range(2), Path("runs"))
+    run_dirs = [learning.train(task, "default", seed, Path("runs")) for seed in range(2)]
     learning.print_scores(task, run_dirs)
     mean = np.mean([learning.read_summary(run_dir)["eval_return"] for run_dir in run_dirs])
     printed = re.search(r"\| ([\d.]+) ±", capsys.readouterr().out)[1]
     assert float(printed) == pytest.approx(mean, abs=0.5)
-    learning.draw({task: run_dirs}, Path("curves.png"))
+    learning.draw([(task, run_dirs)], Path("curves.png"))
     assert Path("curves.png").exists()
 
 

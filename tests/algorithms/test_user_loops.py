@@ -20,9 +20,10 @@ def parts(env_id="CartPole-v1", **options):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_collector_follows_the_policy_under_a_second_learner(engine):
     first, collector = parts("Pendulum-v1")
-    second = vecpg.Learner(first.policy, engine=engine, learning_rate=0.01)
-    divergences = [second.update(collector.collect()).approx_kl for _ in range(5)]
-    np.testing.assert_allclose(divergences, 0, atol=1e-6)  # so each rollout was on-policy
+    one_step = {"algo": "ppo", "update_epochs": 1, "num_minibatches": 1, "clip_coef": 1e-3}
+    second = vecpg.Learner(first.policy, engine=engine, learning_rate=0.01, **one_step)
+    clipped = [second.update(collector.collect()).clipfrac for _ in range(5)]
+    assert clipped == [0] * 5  # so each rollout was on-policy
     assert not first.policy.actor.is_new
 
 

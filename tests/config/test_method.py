@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from gymnasium.spaces import Box, Discrete
 from helpers import ROOT, trained, trainer
-from toy_envs import Bandit
 from torch import nn
+from toy_envs import Bandit
 
 import vecpg
 

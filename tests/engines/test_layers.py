@@ -8,7 +8,7 @@ from torch import nn
 
 from vecpg.engines.compiled import layers
 from vecpg.engines.compiled.network import aligned_zeros, build_network, parameter_views
-from vecpg.engines.compiled.training import Workspace, compute_gradient, compute_values
+from vecpg.engines.compiled.training import Workspace, compute_gradient, compute_outputs
 from vecpg.engines.interface import TOTALS, Batch, Objective
 
 ACTIVATIONS = {None: nn.Identity, "tanh": nn.Tanh, "relu": nn.ReLU}
@@ -58,12 +58,14 @@ def test_outputs_and_gradients_equal_torchs(stack, features, size):
     (0.5 * (expected - torch.from_numpy(targets)) ** 2).mean().backward()
 
     rows, outputs = np.arange(size, dtype=np.int32), np.zeros(size, np.float32)
-    compute_values(network, inputs, rows, outputs)
+    compute_outputs(network, inputs, rows, outputs[None])
     np.testing.assert_allclose(outputs, expected.detach(), atol=1e-5)
 
     transposes = aligned_zeros(network.layers.transposed_size.sum())
     gradient = aligned_zeros(len(network.weights))
-    workspace = Workspace(network, transposes, gradient, np.zeros(TOTALS))
+    workspace = Workspace(
+        network, transposes, gradient, np.zeros(TOTALS), np.zeros((2, 0, 0), np.float32)
+    )
     unused = np.zeros(size, np.float32)
     batch = Batch(inputs, unused[:, None], unused, unused, targets, np.ones(size, bool))
     compute_gradient(workspace, batch, Objective(0.0, 0.0, 0.0), rows, 1 / size)

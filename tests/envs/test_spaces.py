@@ -96,6 +96,7 @@ class ReadsTheCount(nn.Module):
 def test_timeouts_bootstrap_from_structured_final_observations(form, path):
     sampling = {"autoreset": path} if path in MODES else {"vectorization": path, "num_workers": 0}
     options = {"num_envs": 2, "num_steps": 3, "gamma": 0.9, "critic": ReadsTheCount()} | sampling
+    options["algo"] = "reinforce"
     with trainer(partial(probe_as, form), **options) as run:
         targets = run.learner.estimate(run.collector.collect()).targets
     np.testing.assert_allclose(targets.T, [[34.39, 37.1, 39]] * 2, rtol=1e-6)

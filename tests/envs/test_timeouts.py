@@ -238,7 +238,10 @@ def test_a_users_own_loop_gives_the_same_returns(mode, episodes):
     envs = SyncVectorEnv([probe] * 2, autoreset_mode=gym_mode(mode))
     spaces = envs.single_observation_space, envs.single_action_space
     policy = freeze_probe_critic(randomised(vecpg.Policy(*spaces, hidden_sizes=[])))
-    learner, buffer = vecpg.Learner(policy, gamma=0.9), vecpg.RolloutBuffer(12, 2, *spaces)
+    learner, buffer = (
+        vecpg.Learner(policy, algo="reinforce", gamma=0.9),
+        vecpg.RolloutBuffer(12, 2, *spaces),
+    )
     observations, valid = envs.reset(seed=0)[0], np.ones(2, bool)
     for step in range(24):
         if step == 5:

@@ -215,7 +215,7 @@ def test_a_run_with_a_randomly_damaged_file_works_or_is_refused(intact_run, name
         except vecpg.InputError:
             assert name in ("summary.json", "metrics.jsonl")  # a plot needs no other file
         else:
-            assert "reinforce" in row
+            assert "a2c" in row
         before = files_in(run)
         try:
             train(Varied, resume=run, total_timesteps=24, eval_episodes=1)

@@ -67,9 +67,9 @@ def test_a_module_can_be_used_again_after_it_was_refused():
 def test_dropout_does_not_make_learning_differ_from_acting():
     torch.manual_seed(0)
     encoder = nn.Sequential(nn.Linear(2, 8), nn.Dropout(0.5), nn.BatchNorm1d(8))
-    with trainer(cued, encoder=encoder, algo="ppo", update_epochs=1, num_minibatches=1) as run:
+    with trainer(cued, encoder=encoder, clip_coef=1e-3, update_epochs=1, num_minibatches=1) as run:
         torch.nn.init.normal_(run.policy.actor.head.weight)
-        assert run.learner.update(run.collector.collect()).approx_kl == pytest.approx(0, abs=1e-6)
+        assert run.learner.update(run.collector.collect()).clipfrac == 0
         buffer = run.collector.collect()
         encoder.train()  # shows that the divergence would notice
         assert run.learner.update(buffer).approx_kl > 1e-2

@@ -44,7 +44,7 @@ def test_any_number_of_workers_gives_the_bits_of_sync(env_id):
 
 
 def test_the_torch_actor_follows_its_weights_into_workers():
-    options = {"engine": "torch", "total_timesteps": 6000, "num_envs": 4}
+    options = {"engine": "torch", "total_timesteps": 6000, "num_envs": 4, "optimizer": "adam"}
     runs = [trained("Pendulum-v1", vectorization=path, **options) for path in ("sync", "workers")]
     np.testing.assert_allclose(*(weights(run.policy) for run in runs), rtol=1e-3, atol=1e-4)
 

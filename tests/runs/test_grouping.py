@@ -37,7 +37,7 @@ def test_runs_with_unnamed_code_merge_only_within_one_folder(differing):
 
 
 def test_a_run_with_an_encoder_is_no_seed_of_one_without():
-    train("Probe-v0", run_dir="runs/a", engine="torch", **SHORT)
+    train("Probe-v0", run_dir="runs/a", algo="ppo", engine="torch", **SHORT)
     train("Probe-v0", run_dir="runs/b", seed=1, encoder=partial(nn.Linear, 1, 2), **SHORT)
     assert list(vecpg.plot("runs").curves) == ["no own code", "own encoder"]
 

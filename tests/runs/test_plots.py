@@ -22,7 +22,7 @@ def test_the_interquartile_mean_and_its_interval():
 
 
 def fake_run(folder, lines, **options):
-    with trainer("CartPole-v1", run_dir=folder, **options):
+    with trainer("CartPole-v1", run_dir=folder, **{"algo": "reinforce"} | options):
         Path(folder, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
@@ -61,11 +61,15 @@ def test_a_metric_that_ends_in_nan_is_shown_as_that(capsys):
     ("runs", "labels"),
     [
         ([{}, {"algo": "ppo"}], ["reinforce", "ppo"]),
+        (
+            [{"algo": "a2c", "critic_minibatches": 1}, {"algo": "a2c"}],
+            ["critic-minibatches=1", "critic-minibatches=4"],
+        ),
         ([{"num_envs": 8}, {"num_envs": 32}], ["num-envs=8", "num-envs=32"]),
         ([{}, {"hidden_sizes": [8], "seed": 1}], ["hidden-sizes=64x64", "hidden-sizes=8"]),
         ([{"cores": 1}, {"cores": 2}], ["cores=1", "cores=2"]),
         ([{}, {}], ["CartPole-v1, reinforce", "CartPole-v1, reinforce (runs/1)"]),
-        ([{"algo": "a2c"}, {"algo": "a2c", "preset": False}], ["gamma=0.5", "gamma=0.99"]),
+        ([{"algo": "a2c"}, {"algo": "a2c", "preset": False}], ["gamma=0.5", "gamma=0.995"]),
     ],
 )
 def test_labels_name_what_differs_and_not_what_follows_from_it(runs, labels, monkeypatch):

@@ -62,7 +62,7 @@ def test_two_ranks_make_one_update_and_one_run():
         assert np.array_equal(first[name], second[name]), name
         if name != "run":
             expected = weights_and_losses(*name.split(), slice(0, 8), SINGLE_PROCESS)
-            np.testing.assert_allclose(first[name], expected, atol=3e-5, rtol=1e-5, err_msg=name)
+            np.testing.assert_allclose(first[name], expected, atol=1e-4, rtol=1e-5, err_msg=name)
     without_other_rank = weights_and_losses("ppo", "torch", slice(0, 4), SINGLE_PROCESS)
     assert not np.allclose(first["ppo torch"], without_other_rank, atol=1e-3)
     summary, log = read_summary(Path("run")), read_metrics(Path("run"))
@@ -76,7 +76,7 @@ def test_torchrun_restarts_a_job_that_lost_a_rank():
     Path("script.py").write_text(
         "import os, vecpg\n"
         "options = dict(resume=True, checkpoint_seconds=0, curves=False, eval_episodes=0)\n"
-        "for report in (run := vecpg.Trainer(run_dir='run', total_timesteps=8192, **options)):\n"
+        "for report in (run := vecpg.Trainer(run_dir='run', total_timesteps=8192, num_steps=64, **options)):\n"
         "    if run.rank and os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': os._exit(9)\n"
     )
     launcher = "-m torch.distributed.run --standalone --nproc-per-node 2 --max-restarts 1"

@@ -60,6 +60,7 @@ def test_a_resumed_run_equals_one_that_was_never_stopped(algo, engine):
 
 def test_one_command_starts_goes_on_and_is_done(capsys):
     command = "train --run-dir run --resume --no-curves --eval-episodes 1 --total-timesteps 4096"
+    command += " --num-steps 128"
     assert main(command.split()) == 0
     log, policy = log_of(RUN), weights(vecpg.load(RUN))
     assert main(command.split()) == 0
@@ -193,7 +194,7 @@ def test_a_signal_saves(number, arguments, code):
     steps = read_summary(RUN)["steps"]
     with trainer(None, resume=RUN) as run:
         assert run.report.steps == read_metrics(RUN)[-1]["steps"] == steps > 0
-        assert run.report.gradient_steps * 2048 == run.report.steps
+        assert run.report.gradient_steps * 1024 == run.report.steps
 
 
 @posix_only

@@ -31,7 +31,7 @@ def test_the_default_command():
     assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
     summary, last = json.loads((folder / "summary.json").read_text()), read_metrics(folder)[-1]
     assert summary["eval_return"] >= 475
-    assert summary["steps"] == last["steps"] == summary["gradient_steps"] * 2048
+    assert summary["steps"] == last["steps"] == summary["gradient_steps"] * 4096
     assert summary["steps_per_second"] == pytest.approx(summary["steps"] / summary["seconds"])
     assert {"charts/episodic_return", "charts/SPS", "losses/value_loss"} <= set(last)
 

@@ -16,7 +16,7 @@ from vecpg.engines.interface import LayerSignals
 from vecpg.system.distributed import ProcessGroup
 
 # Added to each factor's diagonal, as a multiple of that diagonal's mean.
-INPUT_DAMPING, GRAD_DAMPING = 0.1, 1.0
+INPUT_DAMPING, GRAD_DAMPING = 0.1, 2.0
 DECAY = 0.7  # the weight of the past, at each update of the factors
 
 # A factor keeps only diagonal blocks of this size, so that its cost grows linearly with its width.

@@ -297,7 +297,7 @@ class Learner:
     ) -> Any:
         """One natural step of the actor, and epochs of Adam for the critic. Returns the totals."""
         config, schedules = self.config, self._schedules
-        rows = backend.sequence_starts(buffer, 1)
+        rows: Any = backend.sequence_starts(buffer, 1)
         self.step_size = schedules.target_kl(progress)
         sample_rows = self._planner.sample(rows, _rows_to_steer_by(len(rows)))
         limit_std = self._std_limits.for_update(self._schedules.min_std(progress))

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from vecpg.algorithms.kronecker import KroneckerFactors
-from vecpg.arrays import Array
 from vecpg.engines.interface import ActorPasses, Batch
 from vecpg.engines.torch.placement import on_device
+from vecpg.kernels.jit import RowIndices
 from vecpg.policy.distribution import ActorOutputs
 from vecpg.policy.networks import MLP, torch_threads
 from vecpg.policy.policy import Policy
@@ -31,17 +31,17 @@ _TINY = 1e-30
 
 
 class Move(NamedTuple):
-    """What one step is to do."""
+    """What one step is to do. For a batch of tensors, the rows are tensors too."""
 
-    index: int  # in the run
-    rows: Array  # for the gradient
-    sample_rows: Array  # on which the Fisher matrix and the KL are measured
+    number: int  # of earlier steps
+    rows: RowIndices  # for the gradient
+    sample_rows: RowIndices  # on which the Fisher matrix and the KL are measured
     target_kl: float
     limit_std: Callable[[], None]  # part of the move, so that the KL allows for it
 
 
 class _Sample(NamedTuple):
-    rows: Array
+    rows: RowIndices
     valid: Tensor
     mask: Tensor | None
 
@@ -71,7 +71,7 @@ class NaturalStep:
         threads = threads_for(len(move.sample_rows) * len(self._gradient.flat) // 8, self._cores)
         with torch_threads(threads), torch.no_grad():
             sample = self._sample(batch, move.sample_rows)
-            if move.index < _EARLY_STEPS or move.index % _FISHER_PERIOD == 0 or self._is_new:
+            if move.number < _EARLY_STEPS or move.number % _FISHER_PERIOD == 0 or self._is_new:
                 self._factors.update(passes.layer_signals(sample.rows), sample.valid)
                 self._is_new = False
             passes.sum_gradients(move.rows)
@@ -97,7 +97,7 @@ class NaturalStep:
     def _state(self) -> dict[str, Tensor]:
         return {"natural/factors": self._factors.sums, "natural/velocity": self._velocity.flat}
 
-    def _sample(self, batch: Batch, rows: Array) -> _Sample:
+    def _sample(self, batch: Batch, rows: RowIndices) -> _Sample:
         codec, device = self._policy.observation_codec, self._device
         mask = on_device(batch.observations[rows, codec.mask], device) if codec.mask_size else None
         return _Sample(rows, on_device(batch.valid[rows], device), mask)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 class RolloutShape(NamedTuple):
     """How an algorithm's rollouts scale, so that its defaults hold for any number of envs."""
 
-    samples: int  # per rollout, unless that would leave fewer than `min_steps` per env
-    min_steps: int
+    samples: int  # per rollout
+    steps: int  # per env, for which a rollout may grow to four times those samples
     min_updates: int  # in a run of default length
     minibatch_size: int  # unless that would take more than `max_minibatches`
     max_minibatches: int
@@ -21,7 +21,8 @@ class Recipe(NamedTuple):
     defaults: Mapping[str, float]
     discrete_defaults: Mapping[str, float] = {}  # if no action is continuous
     continuous_defaults: Mapping[str, float] = {}
-    image_defaults: Mapping[str, float] = {}  # in place of the other two
+    many_action_defaults: Mapping[str, float] = {}  # then these, from 8 continuous dimensions on
+    image_defaults: Mapping[str, float] = {}  # in place of those three
     # The target KL for each action dimension. With one, the rollout and the networks' width also
     # follow the sizes of the spaces.
     kl_per_dimension: float = 0.0
@@ -39,10 +40,11 @@ def _learning_rates(rate: float) -> dict[str, float]:
 
 
 _NATURAL = Recipe(
-    RolloutShape(1024, 16, min_updates=240, minibatch_size=256, max_minibatches=32),
-    defaults={"gamma": 0.995, "critic_epochs": 6},
+    RolloutShape(1024, 64, min_updates=240, minibatch_size=256, max_minibatches=32),
+    defaults={"critic_epochs": 6},
     discrete_defaults={"ent_coef": 0.05, "final_ent_coef": 0.0},
     continuous_defaults={"initial_std": 0.5, "min_std": 0.2},
+    many_action_defaults={"initial_std": 0.4, "critic_learning_rate": 1e-3},
     kl_per_dimension=0.005,
 )
 _ONE_ADAM_STEP_ON_IMAGES = {**_learning_rates(7e-4), "ent_coef": 0.01}
@@ -53,7 +55,8 @@ ALGORITHMS = {
         actor_takes_minibatches=False,
         options=frozenset({"baseline", "whole_episodes", "critic_epochs", "critic_minibatches"}),
         recipes={
-            "natural": _NATURAL,
+            # Its returns bootstrap only where a rollout ends, so long rollouts make them noisy.
+            "natural": _NATURAL._replace(shape=_NATURAL.shape._replace(samples=512, steps=32)),
             "adam": Recipe(
                 RolloutShape(2048, 16, min_updates=480, minibatch_size=256, max_minibatches=16),
                 defaults={},
@@ -66,7 +69,10 @@ ALGORITHMS = {
         actor_takes_minibatches=False,
         options=frozenset({"gae_lambda", "critic_epochs", "critic_minibatches"}),
         recipes={
-            "natural": _NATURAL._replace(defaults={**_NATURAL.defaults, "gae_lambda": 0.9}),
+            "natural": _NATURAL._replace(
+                defaults={**_NATURAL.defaults, "gamma": 0.995, "gae_lambda": 0.9},
+                many_action_defaults={**_NATURAL.many_action_defaults, "gae_lambda": 0.85},
+            ),
             "adam": Recipe(
                 RolloutShape(1024, 16, min_updates=600, minibatch_size=256, max_minibatches=32),
                 defaults={"gae_lambda": 0.95, "learning_rate": 2e-3},
@@ -83,6 +89,7 @@ ALGORITHMS = {
                 RolloutShape(2048, 16, min_updates=60, minibatch_size=256, max_minibatches=32),
                 defaults={**_learning_rates(1e-3), "gae_lambda": 0.95, "update_epochs": 10},
                 continuous_defaults={"initial_std": 0.5, "min_std": 0.2},
+                many_action_defaults={"initial_std": 0.4, "gae_lambda": 0.85},
                 image_defaults={**_learning_rates(2.5e-4), "ent_coef": 0.01, "update_epochs": 4},
                 kl_per_dimension=0.01,
             )

@@ -22,8 +22,11 @@ from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup, local_rank, w
 from vecpg.system.machine import usable_cores
 
 DEFAULT_TIMESTEPS = 1_000_000
+_MIN_STEPS = 16  # per env in a rollout
 _WHOLE_EPISODE_STEPS = 60_000  # per env, by default: a few hundred episodes, and so updates
 _NO_TRAITS = JobTraits()
+_MIN_NATURAL_STEPS = 100
+_MANY_ACTIONS = 8
 _MAX_ROLLOUT_FACTOR = 8
 _USERS = Origin.CALLER, Origin.FILE
 _MAX_TARGET_KL = 0.15
@@ -55,8 +58,12 @@ def with_defaults(given: Settings, traits: JobTraits) -> Settings:
     settings |= recipe.defaults
     if traits.images:
         settings |= recipe.image_defaults
+    elif not traits.continuous:
+        settings |= recipe.discrete_defaults
     else:
-        settings |= recipe.continuous_defaults if traits.continuous else recipe.discrete_defaults
+        settings |= recipe.continuous_defaults
+        if traits.action_dimensions >= _MANY_ACTIONS:
+            settings |= recipe.many_action_defaults
     if recipe.kl_per_dimension and traits.observation_size >= _WIDE_INPUT:
         settings["hidden_sizes"] = _WIDE_SIZES
     merged = Settings(settings, Origin.DEFAULT).overridden_by(_preset(given))
@@ -69,39 +76,49 @@ def _with_sizes(settings: Settings, traits: JobTraits) -> Config:
     """Fill in the lengths of the run and its rollouts, and what follows from them."""
     config = Config.from_settings(settings)
     recipe, num_envs = config.algorithm.recipes[config.optimizer], config.num_envs * world_size()
-    shape, samples = recipe.shape, _best_samples(recipe, traits)
-    num_steps = config.num_steps or max(samples // num_envs, shape.min_steps)
-    total = config.total_timesteps
-    if not total:
-        min_steps = shape.min_updates * shape.min_steps
-        steps_per_env = _WHOLE_EPISODE_STEPS if config.whole_episodes else min_steps
-        total = max(DEFAULT_TIMESTEPS, num_envs * steps_per_env)
-    elif not config.num_steps:  # no rollout is longer than the run
-        num_steps = min(num_steps, -(-total // num_envs))
+    shape, best_samples = recipe.shape, _best_samples(recipe, traits)
+    steps_per_env = (
+        _WHOLE_EPISODE_STEPS if config.whole_episodes else shape.min_updates * _MIN_STEPS
+    )
+    total = config.total_timesteps or max(DEFAULT_TIMESTEPS, num_envs * steps_per_env)
+    if config.optimizer == "natural":  # a short run needs more steps, as each has a set length
+        while best_samples > shape.minibatch_size and total < _MIN_NATURAL_STEPS * best_samples:
+            best_samples //= 2
+    num_steps = config.num_steps
+    if not num_steps:
+        # More envs get larger rollouts rather than shorter ones, while enough updates remain.
+        samples = min(num_envs * shape.steps, 4 * best_samples, total // shape.min_updates)
+        num_steps = max(max(samples, best_samples) // num_envs, _MIN_STEPS)
+        num_steps = min(num_steps, -(-total // num_envs))  # no rollout is longer than the run
 
     minibatches = min(max(num_steps * num_envs // shape.minibatch_size, 1), shape.max_minibatches)
     actor_minibatches = 1
     if config.algorithm.actor_takes_minibatches:
         minibatches = actor_minibatches = settings.get("num_minibatches", minibatches)
     critic_minibatches = 1 if traits.steps_together else minibatches
-    target_kl = config.target_kl
-    if "target_kl" not in settings and settings.origins.get("learning_rate") not in _USERS:
-        # A larger rollout has less noise, and so bears a longer step.
-        size_factor = math.sqrt(num_steps * num_envs / samples)
-        target_kl = recipe.kl_per_dimension * traits.action_dimensions * size_factor
-        target_kl = float(f"{min(target_kl, _MAX_TARGET_KL):.2g}")
     eval_every = None if config.target_return is None else max(total // 50, 1)
-    return replace(
+    config = replace(
         config,
         num_steps=num_steps,
         total_timesteps=total,
-        target_kl=target_kl,
         num_minibatches=actor_minibatches,
         critic_minibatches=config.critic_minibatches or critic_minibatches,
         cores=config.cores or max(usable_cores() // local_rank()[1], 1),
         report_steps=config.report_steps or min(max(total // 100, 1), 20_000),
         eval_every=config.eval_every or eval_every,
     )
+    return _for_rollout_size(config, recipe, traits, num_steps * num_envs / best_samples)
+
+
+def _for_rollout_size(config: Config, recipe: Recipe, traits: JobTraits, size: float) -> Config:
+    """A larger rollout bears a longer step, and needs fewer epochs. The best `size` is 1."""
+    origins = config.origins
+    if "target_kl" not in origins and origins.get("learning_rate") not in _USERS:
+        target_kl = recipe.kl_per_dimension * traits.action_dimensions * math.sqrt(size)
+        config = replace(config, target_kl=float(f"{min(target_kl, _MAX_TARGET_KL):.2g}"))
+    if origins.get("critic_epochs") is Origin.DEFAULT and size > 1:
+        config = replace(config, critic_epochs=max(round(config.critic_epochs / size), 2))
+    return config
 
 
 def _best_samples(recipe: Recipe, traits: JobTraits) -> int:

@@ -163,15 +163,19 @@ class Config:
         0.2, number(0, above=True), "how far a probability ratio may leave 1")
     ent_coef: float = _option(
         "algorithm", Role.LEARNER,
-        0.0, number(0), "the weight of the entropy bonus")
+        0.0, number(0),
+        "the weight of the entropy bonus (default: 0.01 with images, 0.05 for natural steps on "
+        "discrete actions, and otherwise 0)")
     final_ent_coef: float | None = _option(
         "algorithm", Role.LEARNER,
-        None, number(0), "move that weight linearly to this over the run (default: keep it)")
+        None, number(0),
+        "move that weight linearly to this over the run (default: a weight that you give stays, "
+        "and the natural step's goes to 0)")
     min_std: float = _option(
         "algorithm", Role.LEARNER,
         0.0, number(0, 100),
-        "the floor on the standard deviation of continuous actions (default: 0.2 with a target "
-        "KL, and otherwise 0)")
+        "the floor on the standard deviation of continuous actions (default: 0.2, and 0 for "
+        "reinforce and a2c with Adam)")
     max_grad_norm: float = _option(
         "algorithm", Role.LEARNER,
         0.5, number(0, above=True), "the limit on each network's gradient norm")
@@ -195,7 +199,8 @@ class Config:
 
     hidden_sizes: tuple[int, ...] = _option(
         "network", Role.POLICY,
-        (64, 64), _SIZES, "units in each hidden layer")
+        (64, 64), _SIZES,
+        "units in each hidden layer (default: 64 64, or 128 128 for 100 features or more)")
     critic_hidden_sizes: tuple[int, ...] | None = _option(
         "network", Role.POLICY,
         None, _SIZES, "the same for the critic (default: as --hidden-sizes)")
@@ -206,7 +211,7 @@ class Config:
         "network", Role.POLICY,
         1.0, number(0, 100, above=True),
         "the first standard deviation of continuous actions, where the bounds are -1 and 1 "
-        "(default: 1, and 0.5 for ppo)")
+        "(default: 0.5 or 0.4, and 1 for reinforce and a2c with Adam)")
     memory: str = _option(
         "network", Role.POLICY | Role.STEERS_AUTO,
         "none", one_of("none", "gru", "lstm"), "a recurrent layer before both networks")

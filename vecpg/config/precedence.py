@@ -63,6 +63,8 @@ def _override(stored: Settings, given: Settings, python: FromPython) -> Settings
         outdated.add("optimizer")
         if "learning_rate" in changed:  # which is then the rate, with nothing to steer it
             outdated.add("target_kl")
+    if stored.get("optimizer") == "natural" and (python.has_torch_code or "memory" in changed):
+        outdated |= {"critic_epochs", "critic_minibatches"}  # it may now step with the actor
     if "optimizer" in changed and given["optimizer"] == "natural":
         outdated |= {"learning_rate", "target_kl"}
     if "whole_episodes" in changed:

@@ -107,7 +107,9 @@ class CompiledEngine:
         else:
             jobs += [optimiser.job(batch, objective, plan) for optimiser, plan in plans.items()]
             self._run(jobs, len(critic.rows))
-        return self._actor.main.totals + self._critic.main.totals
+        totals = self._actor.main.totals + self._critic.main.totals
+        totals[KL] = 0  # summed over the steps, it is not that of the update
+        return totals
 
     def estimate_kl(self, batch: Batch, samples: MinibatchPlan) -> Doubles:
         workspace = self._actor.main

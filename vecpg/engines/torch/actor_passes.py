@@ -26,9 +26,9 @@ class TorchActorPasses:
 
     def layer_signals(self, rows: Array) -> list[LayerSignals]:
         policy, rows = self.placement.policy, on_device(rows, self.placement.device)
-        assert isinstance(policy.actor, MLP)
         inputs = self._inputs(rows)
         features, _ = policy.trunk.for_actor(inputs)
+        assert isinstance(policy.actor, MLP) and isinstance(features, Tensor)
         with torch.enable_grad():
             # So that there is a graph even through frozen layers.
             layer_inputs, layer_outputs = policy.actor.trace(features.detach().requires_grad_())

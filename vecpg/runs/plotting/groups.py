@@ -143,10 +143,11 @@ def _explicit_options(options: Settings) -> Settings:
     """The options that a user or a preset set, without the defaults that follow from those."""
     explicit: Settings = {}
     defaults = resolve({"preset": False})
+    method = {"preset": False, "algo": options.get("algo")}  # other options must not imply another
     for name in _OPTION_ORDER:
         if name in options and options[name] != getattr(defaults, name):
             explicit[name] = options[name]
-            defaults = resolve(explicit | {"preset": False})
+            defaults = resolve(explicit | method)
     return explicit
 
 
