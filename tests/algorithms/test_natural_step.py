@@ -261,3 +261,15 @@ def test_the_standard_deviation_stops_at_its_floor_and_is_never_raised_to_it(alg
         job.buffer.rewards[0, :-1] = -np.square((job.actions.numpy() - means) / [1, 0.4]).sum(1)
         job.update(progress=0.5)
     np.testing.assert_allclose(job.policy.actor.log_std.detach().exp(), [0.25, 0.1], rtol=0.02)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_logits_of_a_nearly_deterministic_policy_do_not_jump(path):
+    job = Job(Discrete(2), path, target_kl=0.01, ent_coef=0.05)
+    job.policy.actor.head.bias.data[:] = torch.tensor([8.0, -8.0])
+    for _ in range(5):
+        job.collect()
+        before = job.policy.actor(job.observations).detach()
+        assert job.update().approx_kl < 0.011
+        change = (job.policy.actor(job.observations) - before).diff()
+        assert change.square().mean().sqrt() < 3

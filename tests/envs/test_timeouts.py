@@ -260,7 +260,8 @@ def test_a_users_own_loop_gives_the_same_returns(mode, episodes):
     targets = learner.estimate(buffer).targets[buffer.valid[:, 0], 0]
     np.testing.assert_allclose(targets, [34.39, 37.1, 39] * episodes, rtol=1e-6)
     assert np.ptp(buffer.log_probs) > 0.1  # so a row with another's log-probability would show
-    assert learner.update(buffer).approx_kl == pytest.approx(0, abs=1e-6)
+    one_step = {"update_epochs": 1, "num_minibatches": 1, "clip_coef": 1e-3}
+    assert vecpg.Learner(policy, **one_step).update(buffer).clipfrac == 0
 
 
 @pytest.mark.parametrize("option", [{"truncation": "finite-horizon"}, {"whole_episodes": True}])

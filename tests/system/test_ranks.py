@@ -25,8 +25,10 @@ def weights_and_losses(algo, engine, columns, process_group):
     """After two updates on these columns of a made-up rollout, in which many rows are invalid."""
     policy, rng = vecpg.Policy(Box(-9, 9, (3,)), Box(-1, 1, (2,))), np.random.default_rng(0)
     one_minibatch = {"num_minibatches" if algo == "ppo" else "critic_minibatches": 1}
+    # The defaults follow the size of all ranks' rollouts together.
+    options = {"num_envs": 8 // process_group.size, **one_minibatch}
     learner = vecpg.Learner(
-        policy, algo=algo, engine=engine, process_group=process_group, cores=1, **one_minibatch
+        policy, algo=algo, engine=engine, process_group=process_group, cores=1, **options
     )
     buffer = vecpg.RolloutBuffer.for_policy(policy, 6, columns.stop - columns.start)
     for _ in range(2):
@@ -76,7 +78,8 @@ def test_torchrun_restarts_a_job_that_lost_a_rank():
     Path("script.py").write_text(
         "import os, vecpg\n"
         "options = dict(resume=True, checkpoint_seconds=0, curves=False, eval_episodes=0)\n"
-        "for report in (run := vecpg.Trainer(run_dir='run', total_timesteps=8192, num_steps=64, **options)):\n"
+        "options |= dict(total_timesteps=8192, num_steps=64)\n"
+        "for report in (run := vecpg.Trainer(run_dir='run', **options)):\n"
         "    if run.rank and os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': os._exit(9)\n"
     )
     launcher = "-m torch.distributed.run --standalone --nproc-per-node 2 --max-restarts 1"

@@ -72,7 +72,7 @@ def test_one_command_starts_goes_on_and_is_done(capsys):
     assert read_summary(RUN)["gradient_steps"] == 4
     assert read_options(RUN)["total_timesteps"] == 8192
     assert main([*command.split(), "--gamma", "0.5"]) == 2
-    assert "--gamma 0.99, not 0.5" in capsys.readouterr().err
+    assert "--gamma 0.995, not 0.5" in capsys.readouterr().err
     assert main([*command.split(), "--max-episode-steps", "5"]) == 2
 
 

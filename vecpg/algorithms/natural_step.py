@@ -27,6 +27,8 @@ _EARLY_STEPS, _FISHER_PERIOD = 16, 4
 _LOG_STD_FISHER = 2.0  # exact, for a Gaussian
 _MAX_TRIALS, _TRIALS_ON_A_DEVICE = 10, 4
 _MAX_LOG_CHANGE = math.log(8)  # of the length, from one trial to the next
+_MAX_OVERSHOOT = math.log(3)  # a search that ends further above its target takes no step
+_MIN_PROBABILITY = 0.01  # for the step's length, no action counts as less likely
 _TINY = 1e-30
 
 
@@ -140,24 +142,34 @@ class NaturalStep:
             for weights, start, velocity in parts:
                 torch.addcmul(start, velocity, length, value=-1, out=weights)
             move.limit_std()
-            kl, reverse_kl = self._mean_kls(before, self._outputs(passes, sample), sample)
-            # Making an unlikely action still less likely costs almost no KL, however far it goes.
-            error = search.advance(kl.maximum(reverse_kl / 2))
-            if is_on_cpu and (abs(error) < KL_TOLERANCE or not kl):  # a device would have to wait
-                break
-        return kl
+            kl, distance = self._divergences(before, self._outputs(passes, sample), sample)
+            error = search.advance(distance)
+            # A device would have to wait for this look.
+            if is_on_cpu and (abs(error) < KL_TOLERANCE or not distance):
+                return kl
+        is_too_far = error > _MAX_OVERSHOOT
+        for weights, start, _ in parts:
+            weights.copy_(start.where(is_too_far, weights))
+        return kl.masked_fill(is_too_far, 0)
 
     def _outputs(self, passes: ActorPasses, sample: _Sample) -> ActorOutputs:
         return self._policy.distribution.split_outputs(
             passes.outputs(sample.rows), self._actor.log_std, sample.mask
         )
 
-    def _mean_kls(self, before: ActorOutputs, after: ActorOutputs, sample: _Sample) -> Tensor:
-        """KL(before ‖ after) and KL(after ‖ before), as means over all ranks' samples."""
-        kls = [before.kl_to(after), after.kl_to(before), sample.valid]
-        sums = torch.stack(kls).where(sample.valid, 0.0).sum(1)
+    def _divergences(
+        self, before: ActorOutputs, after: ActorOutputs, sample: _Sample
+    ) -> tuple[Tensor, Tensor]:
+        """KL(before ‖ after), and the distance that the target limits: means over all ranks.
+
+        The two are equal unless the policy is nearly deterministic. Then the KL hardly sees the
+        logits of unlikely actions, and a step of the target KL could move them without bound.
+        """
+        terms = before.kl_to(after), after.kl_to(before), before.log_prob_change(after)
+        sums = torch.stack([*terms, sample.valid]).where(sample.valid, 0.0).sum(1)
         self._process_group.all_reduce(sums)
-        return sums[:2].clamp(min=0) / sums[2].clamp(min=1)
+        kl, reverse_kl, log_prob_change = sums[:-1].clamp(min=0) / sums[-1].clamp(min=1)
+        return kl, kl.maximum(reverse_kl / 2).maximum(_MIN_PROBABILITY * log_prob_change / 2)
 
 
 class _LengthSearch:

@@ -29,6 +29,13 @@ class ActorOutputs(NamedTuple):
             terms.append(formulas.gaussian_kl(shift, log_ratio, log_ratio.exp()))
         return torch.cat(terms).sum(0)
 
+    def log_prob_change(self, other: ActorOutputs) -> Tensor:
+        """The squared change in log-probability: a mean over options, and a sum over choices."""
+        if self.log_probs is None or other.log_probs is None:
+            return self.means.new_zeros(self.means.shape[1])
+        is_allowed = self.log_probs > formulas.MASKED / 2
+        return (self.log_probs - other.log_probs).where(is_allowed, 0.0).square().mean(1).sum(0)
+
 
 class Distribution(nn.Module):
     """Samples and evaluates actions, given the actor's outputs.
