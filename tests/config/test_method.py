@@ -46,8 +46,9 @@ def test_auto_follows_its_rule(options, expected):
 
 
 def test_images_get_ppo():
-    policy = vecpg.Policy(Box(0, 255, (36, 36, 3), "uint8"), Discrete(2))
-    assert vecpg.Learner(policy).config.algo == "ppo"
+    policy = vecpg.Policy(Box(0, 255, (36, 36, 3), "uint8"), Box(-1, 1, (1,)))
+    config = vecpg.Learner(policy).config
+    assert (config.algo, config.initial_std, config.update_epochs) == ("ppo", 0.5, 4)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ class Recipe(NamedTuple):
     discrete_defaults: Mapping[str, float] = {}  # if no action is continuous
     continuous_defaults: Mapping[str, float] = {}
     many_action_defaults: Mapping[str, float] = {}  # then these, from 8 continuous dimensions on
-    image_defaults: Mapping[str, float] = {}  # in place of those three
+    image_defaults: Mapping[str, float] = {}
     # The target KL for each action dimension. With one, the rollout and the networks' width also
     # follow the sizes of the spaces.
     kl_per_dimension: float = 0.0

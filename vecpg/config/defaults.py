@@ -56,14 +56,11 @@ def with_defaults(given: Settings, traits: JobTraits) -> Settings:
     recipe = ALGORITHMS[given["algo"]].recipes[given["optimizer"]]
     settings: dict[str, object] = {"clip_rewards": "ALE/" in given.get("env_id", "")}
     settings |= recipe.defaults
+    settings |= recipe.continuous_defaults if traits.continuous else recipe.discrete_defaults
+    if traits.continuous and traits.action_dimensions >= _MANY_ACTIONS:
+        settings |= recipe.many_action_defaults
     if traits.images:
         settings |= recipe.image_defaults
-    elif not traits.continuous:
-        settings |= recipe.discrete_defaults
-    else:
-        settings |= recipe.continuous_defaults
-        if traits.action_dimensions >= _MANY_ACTIONS:
-            settings |= recipe.many_action_defaults
     if recipe.kl_per_dimension and traits.observation_size >= _WIDE_INPUT:
         settings["hidden_sizes"] = _WIDE_SIZES
     merged = Settings(settings, Origin.DEFAULT).overridden_by(_preset(given))
