@@ -110,8 +110,10 @@ def test_tensors_give_the_same_targets_and_update_as_arrays(device, mode, kind):
         learner, buffer, episodes = collected(policy, mode, buffer_device, options)
         assert episodes.terminated and episodes.truncated
         targets = torch.as_tensor(learner.estimate(buffer).targets[buffer.valid]).cpu()
-        # With memory, each draws other sequences to estimate the KL from.
-        losses = [loss or 0 for loss in learner.update(buffer)._replace(approx_kl=0)]
+        losses = learner.update(buffer)
+        if "memory" in kind:  # each draws other sequences to estimate the KL from
+            losses = losses._replace(approx_kl=0)
+        losses = [loss or 0 for loss in losses]
         shifts = learner.timeouts.overall() or ()
         results.append([targets, episodes[:5], losses, shifts, weights(learner.policy)])
     for arrays, tensors in zip(*results, strict=True):

@@ -54,8 +54,23 @@ def _override(stored: Settings, given: Settings, python: FromPython) -> Settings
     changed = {name for name in given if given[name] != stored.get(name, OPTIONS[name].default)}
     changed |= given.keys() & {"learning_rate"} - stored.keys()  # no value of it is a default
     outdated = _outdated_choices(stored, given, changed, python)
+    outdated |= _outdated_by_method(stored, given, changed, python)
     if python.env is not None:
         outdated.add("env_id")
+    if "whole_episodes" in changed:
+        outdated.add("num_steps")
+    if given.get("eval_episodes") == 0:
+        outdated |= {"eval_every", "target_return"}
+    if given.get("device") == "cpu":
+        outdated.add("cuda_graphs")
+    return stored.without(outdated).overridden_by(given)
+
+
+def _outdated_by_method(
+    stored: Settings, given: Settings, changed: set[str], python: FromPython
+) -> set[str]:
+    """Those stored options that belong to an algorithm or an optimiser which may now change."""
+    outdated = set()
     if "algo" in changed:
         algos = set(ALGORITHMS) if given["algo"] == "auto" else {given["algo"]}
         outdated |= {name for name in stored if not algos.issubset(algorithms_taking(name))}
@@ -67,13 +82,7 @@ def _override(stored: Settings, given: Settings, python: FromPython) -> Settings
         outdated |= {"critic_epochs", "critic_minibatches"}  # it may now step with the actor
     if "optimizer" in changed and given["optimizer"] == "natural":
         outdated |= {"learning_rate", "target_kl"}
-    if "whole_episodes" in changed:
-        outdated.add("num_steps")
-    if given.get("eval_episodes") == 0:
-        outdated |= {"eval_every", "target_return"}
-    if given.get("device") == "cpu":
-        outdated.add("cuda_graphs")
-    return stored.without(outdated).overridden_by(given)
+    return outdated
 
 
 def _outdated_choices(

@@ -157,6 +157,7 @@ class Engine(Protocol):
     def estimate_kl(self, batch: Batch, samples: MinibatchPlan) -> Array:
         """How far the actor has moved since it collected the batch, over all of a plan's rows.
 
+        The batch is that of the latest `train`.
         Returns the sum of the samples' estimates of the KL divergence, and their number.
         """
 

@@ -42,9 +42,7 @@ class TorchActor:
         recorded: dict[int, GraphedFunction[Drawn]] = {}
 
         def draw(rows: Tensor, noise: Tensor) -> Drawn:
-            return self._policy.sample_actions(
-                self._policy.inputs(rows, placement.normaliser_rows), noise
-            )
+            return self._policy.sample_actions(placement.inputs(rows), noise)
 
         def replay(rows: Tensor, noise: Tensor) -> Drawn:
             if placement.version not in recorded:

@@ -10,7 +10,6 @@ from vecpg.arrays import Array
 from vecpg.engines.interface import LayerSignals
 from vecpg.engines.torch.placement import Placement, on_device
 from vecpg.policy.networks import MLP
-from vecpg.policy.trunk import Inputs
 
 
 @dataclass
@@ -26,7 +25,7 @@ class TorchActorPasses:
 
     def layer_signals(self, rows: Array) -> list[LayerSignals]:
         policy, rows = self.placement.policy, on_device(rows, self.placement.device)
-        inputs = self._inputs(rows)
+        inputs = self.placement.inputs(self.observations, rows)
         features, _ = policy.trunk.for_actor(inputs)
         assert isinstance(policy.actor, MLP) and isinstance(features, Tensor)
         with torch.enable_grad():
@@ -40,10 +39,6 @@ class TorchActorPasses:
 
     @torch.no_grad()
     def outputs(self, rows: Array) -> Tensor:
-        policy = self.placement.policy
-        features, _ = policy.trunk.for_actor(self._inputs(on_device(rows, self.placement.device)))
+        policy, rows = self.placement.policy, on_device(rows, self.placement.device)
+        features, _ = policy.trunk.for_actor(self.placement.inputs(self.observations, rows))
         return policy.actor.forward(features)
-
-    def _inputs(self, rows: Tensor) -> Inputs:
-        observations = self.observations.index_select(0, rows)
-        return self.placement.policy.inputs(observations, self.placement.normaliser_rows)

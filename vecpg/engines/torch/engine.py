@@ -153,13 +153,12 @@ class TorchEngine:
     @torch.no_grad()
     def estimate_kl(self, batch: Batch, samples: MinibatchPlan) -> Array:
         policy, span = self._policy, samples.span
-        tensors: Any = Batch._make(on_device(array, self.device) for array in batch)
+        tensors = self._batch  # where `train` has put this batch
         sums = self._totals.new_zeros(2)
         starts = on_device(samples.rows, self.device)
         with torch_threads(self._threads(len(starts) * span)):
             for rows, valid in self._chunks(tensors.valid, starts, span, samples.stride):
-                observations = tensors.observations.index_select(0, rows)
-                inputs = policy.inputs(observations, self.placement.normaliser_rows)
+                inputs = self.placement.inputs(tensors.observations, rows)
                 log_probs, *_ = policy.evaluate_actions(inputs, tensors.actions[rows], span, False)
                 log_ratio = log_probs - tensors.log_probs[rows]
                 kl = formulas.sample_kl(log_ratio, log_ratio.exp())
@@ -180,8 +179,7 @@ class TorchEngine:
         self._batch = self._recorded_for = None
 
     def _critic(self, observations: Tensor) -> Tensor:
-        inputs = self._policy.inputs(observations, self.placement.normaliser_rows)
-        return self._policy.evaluate_actions(inputs, None).values
+        return self._policy.evaluate_actions(self.placement.inputs(observations), None).values
 
     def _sync_optimiser(self) -> None:
         """Rebuild the optimiser if parameters were frozen, unfrozen or replaced by copies."""
@@ -263,8 +261,7 @@ class TorchEngine:
     ) -> Tensor:
         """The loss of the networks in `groups`, summed over the valid rows. Adds to the totals."""
         batch, policy, clip_coef = self._batch, self._policy, objective.clip_coef
-        observations = batch.observations.index_select(0, rows)
-        inputs = policy.inputs(observations, self.placement.normaliser_rows)
+        inputs = self.placement.inputs(batch.observations, rows)
         actions = batch.actions[rows] if ACTOR in groups else None
         log_probs, entropies, values, features = policy.evaluate_actions(
             inputs, actions, span, CRITIC in groups

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from vecpg.arrays import Array
 from vecpg.policy.policy import Policy
+from vecpg.policy.trunk import Inputs
 
 _PINNED_ELEMENTS = 1 << 23  # at a time, so that a large rollout is not held twice on the host
 
@@ -30,6 +31,12 @@ class Placement:
         if self.device.type != "cpu":
             normaliser = self.policy.observation_normaliser
             self.mean_scale_limit.copy_(normaliser.mean_scale_limit, non_blocking=True)
+
+    def inputs(self, observations: Tensor, rows: Tensor | None = None) -> Inputs:
+        """The networks' inputs for observations on the device, or for some rows of them."""
+        if rows is not None:
+            observations = observations.index_select(0, rows)
+        return self.policy.inputs(observations, self.normaliser_rows)
 
     def leave(self) -> None:
         """Put the policy back on the CPU."""
