@@ -17,6 +17,7 @@ from benchmarks import (
     interfaces,
     ranks,
     returns_engine,
+    sac,
     sampling,
     scaling,
     survival,
@@ -173,6 +174,14 @@ def test_learning_prints_the_mean_of_its_seeds_and_draws_them(capsys):
     assert float(printed) == pytest.approx(mean, abs=0.5)
     learning.draw([(task, run_dirs)], Path("curves.png"))
     assert Path("curves.png").exists()
+
+
+def test_sac_compares_a_whole_process_with_a_million_steps_of_the_peer(capsys):
+    race = sac.Race("Pendulum-v1", -150, steps=512)
+    finish = sac.train(race, seed=0, episodes=1)
+    assert -3260 < finish.eval_return < 0  # the range of an episode's return
+    sac.print_race(race, [finish._replace(seconds=300), finish._replace(seconds=500)], 100)
+    assert "| 400 | **25** |" in capsys.readouterr().out
 
 
 def test_survival_prints_the_memory_at_each_milestone(capsys):
