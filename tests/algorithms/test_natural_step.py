@@ -273,3 +273,15 @@ def test_the_logits_of_a_nearly_deterministic_policy_do_not_jump(path):
         assert job.update().approx_kl < 0.011
         change = (job.policy.actor(job.observations) - before).diff()
         assert change.square().mean().sqrt() < 3
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("anneal_lr", [True, False])
+def test_a_quiet_rollout_takes_a_short_step_unless_annealing_is_off(anneal_lr, path):
+    job = Job(ACTIONS["continuous"], path, target_kl=0.03, anneal_lr=anneal_lr)
+    job.policy.critic.requires_grad_(False).head.weight.zero_()  # so advantages are rewards
+    kls = []
+    for pay in 1, 1, 1e-3, 1:
+        job.collect(pay)
+        kls.append(job.update().approx_kl)
+    assert kls == pytest.approx([0.03, 0.03, 0.001 if anneal_lr else 0.03, 0.03], rel=0.11)

@@ -74,6 +74,14 @@ def test_more_actions_get_larger_rollouts_longer_steps_and_less_noise(algo):
     assert many.initial_std < few.initial_std
 
 
+@pytest.mark.parametrize(("limit", "gamma"), [(3, 0.98), (50, 0.98), (100, 0.99), (5000, 0.995)])
+def test_the_horizon_is_no_longer_than_the_time_limit(limit, gamma):
+    with trainer("Pendulum-v1", max_episode_steps=limit) as run:
+        assert run.config.gamma == gamma
+    with trainer("Pendulum-v1", max_episode_steps=limit, gamma=0.999) as run:
+        assert run.config.gamma == 0.999
+
+
 def test_the_kl_follows_the_rollouts_size():
     small, large = (config_for(Discrete(2), num_steps=steps).target_kl for steps in (16, 256))
     assert large == pytest.approx(4 * small, rel=0.1)

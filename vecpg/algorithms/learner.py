@@ -1,18 +1,19 @@
 """The one learner. REINFORCE, A2C and PPO differ only in the numbers that it hands an engine."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecpg import returns
 from vecpg.algorithms.adam_arrays import adam_from_arrays, adam_to_arrays
 from vecpg.algorithms.advantages import AdvantageEstimator, Estimates
-from vecpg.algorithms.backend import Backend
+from vecpg.algorithms.backend import Backend, Variances
 from vecpg.algorithms.device_backend import DeviceBackend
+from vecpg.algorithms.fading_statistics import FadingStatistics
 from vecpg.algorithms.host_backend import HostBackend
 from vecpg.algorithms.losses import Losses, mean_losses
 from vecpg.algorithms.minibatches import MinibatchPlanner
@@ -43,6 +44,17 @@ from vecpg.system.files import Archive, are_counts, are_finite_numbers, require_
 from vecpg.system.gpus import checked_device
 
 _ROWS_TO_REPORT = 256  # that measure an update's KL, where it does not set the step
+
+
+class _Update(NamedTuple):
+    """What the gradient steps of one update work with."""
+
+    backend: Backend[Any]
+    buffer: RolloutBuffer
+    batch: Batch
+    variances: Variances
+    progress: float
+    limit_std: Callable[[], None]
 
 
 class Learner:
@@ -120,6 +132,10 @@ class Learner:
         self._schedules = Schedules(config)
         self._std_limits = StdLimits(policy)
         self._normalises = config.norm_obs and bool(policy.observation_codec.normalised.any())
+        self._fading = None
+        is_plain_mlp = not traits_of(policy, None).beyond_mlps(config.memory)
+        if config.target_kl and is_plain_mlp:
+            self._fading = FadingStatistics(policy)
         returns.compiled_scan(np.float32)  # compiled now, not inside the first update
 
     @property
@@ -162,15 +178,21 @@ class Learner:
             actions, log_probs = flat(buffer.actions), buffer.log_probs.reshape(-1)
             valid = buffer.valid.reshape(-1)
             batch = Batch(observations, actions, log_probs, advantages, targets, valid)
+            limit_std = self._std_limits.for_update(self._schedules.min_std(progress))
+            update = _Update(backend, buffer, batch, variances, progress, limit_std)
             if self._natural_step:
-                totals = self._train_naturally(self._natural_step, backend, buffer, batch, progress)
+                totals = self._train_naturally(self._natural_step, update)
             else:
-                totals = self._train_with_adam(backend, buffer, batch, progress)
+                totals = self._train_with_adam(update)
 
             # Observation statistics change last: the update had to see the inputs that acting saw.
+            old_transform = None
             if self._normalises and not is_first_scaling:
+                old_transform = self._fading.transform() if self._fading else None
                 backend.observation_moments.merge(observations, backend.valid)
             totals, shifts, variances = backend.finish_update(totals, shifts, variances)
+            if self._fading and old_transform is not None:
+                self._fading.follow(old_transform, float(variances.num_samples))
             self._recentre_observations()
 
             losses = mean_losses(totals, variances, self.config, self._has_extra_loss)
@@ -210,8 +232,8 @@ class Learner:
             "rate_factor": self._schedules.rate_factor,
         }
         arrays = adam_to_arrays(self.policy, self._engine.moments())
-        if self._natural_step:
-            arrays |= self._natural_step.state()
+        for part in filter(None, (self._natural_step, self._fading)):
+            arrays |= part.state()
         return Archive(description, arrays)
 
     def restore(self, state: Archive) -> None:
@@ -226,8 +248,8 @@ class Learner:
                 "this run had an extra loss, and files hold no code: pass extra_loss= again"
             )
         self._engine.restore(adam_from_arrays(self.policy, arrays))
-        if self._natural_step:
-            self._natural_step.restore(arrays)
+        for part in filter(None, (self._natural_step, self._fading)):
+            part.restore(arrays)
         self._schedules.restore(description["rate_factor"])
         self.gradient_steps = description["gradient_steps"]
         require_valid(are_counts(self.gradient_steps), "the number of gradient steps")
@@ -287,21 +309,15 @@ class Learner:
         if self._normalises and codec.has_high_precision:
             self.policy.observation_normaliser.recentre(codec.high_precision)
 
-    def _train_naturally(
-        self,
-        step: NaturalStep,
-        backend: Backend[ArrayT],
-        buffer: RolloutBuffer,
-        batch: Batch,
-        progress: float,
-    ) -> Any:
+    def _train_naturally(self, step: NaturalStep, update: _Update) -> Any:
         """One natural step of the actor, and epochs of Adam for the critic. Returns the totals."""
         config, schedules = self.config, self._schedules
+        backend, buffer, batch, variances, progress, limit_std = update
         rows: Any = backend.sequence_starts(buffer, 1)
         self.step_size = schedules.target_kl(progress)
         sample_rows = self._planner.sample(rows, _rows_to_steer_by(len(rows)))
-        limit_std = self._std_limits.for_update(self._schedules.min_std(progress))
-        move = Move(self.gradient_steps, rows, sample_rows, self.step_size, limit_std)
+        variance = variances.advantages if config.anneal_lr else None
+        move = Move(self.gradient_steps, rows, sample_rows, self.step_size, variance, limit_std)
         actor: ActorStep = partial(step.take, batch, move)
         critic_steps = config.critic_epochs, config.critic_minibatches
         totals: Any = 0
@@ -314,10 +330,9 @@ class Learner:
         totals[KL], totals[KL_SAMPLES] = step.kl, 1  # each rank has the mean over all of them
         return totals
 
-    def _train_with_adam(
-        self, backend: Backend[ArrayT], buffer: RolloutBuffer, batch: Batch, progress: float
-    ) -> Any:
+    def _train_with_adam(self, update: _Update) -> Any:
         """Adam's steps for both networks. Returns the totals."""
+        backend, buffer, batch, _, progress, limit_std = update
         config, has_memory = self.config, self.policy.observation_codec.state_size
         span = min(config.memory_steps, buffer.num_steps) if has_memory else 1
         starts = backend.sequence_starts(buffer, span)
@@ -327,7 +342,6 @@ class Learner:
 
         objective = self._schedules.objective(progress)
         self.step_size = self._schedules.actor_rate(progress)
-        limit_std = self._std_limits.for_update(self._schedules.min_std(progress))
         totals: Any = 0
         for actor, critic in self._adam_plans(starts, self._schedules.critic_rate(progress)):
             steps = in_sequences(actor) if actor else _no_step

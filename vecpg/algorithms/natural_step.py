@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vecpg.algorithms.kronecker import KroneckerFactors
+from vecpg.algorithms.timeout_bias import Scalar
 from vecpg.engines.interface import ActorPasses, Batch
 from vecpg.engines.torch.placement import on_device
 from vecpg.kernels.jit import RowIndices
@@ -22,6 +23,13 @@ from vecpg.system.splitting import threads_for
 MOMENTUM = 0.5
 KL_TOLERANCE = 0.1  # as the log of the ratio to the target
 
+# A rollout is quiet if its advantages have under this fraction of their recent variance, as when a
+# good policy happens not to fail. A full step on such noise would undo what the failures taught.
+QUIET_VARIANCE = 0.5
+_MIN_QUIET_KL = 1 / 30  # as a fraction of the target
+_VARIANCE_DECAY = 0.95
+_MAX_VARIANCE_RISE = 1e4  # so that one freak reward is soon forgotten
+
 # The Fisher matrix soon changes slowly, and is then measured only at every few steps.
 _EARLY_STEPS, _FISHER_PERIOD = 16, 4
 _LOG_STD_FISHER = 2.0  # exact, for a Gaussian
@@ -29,16 +37,18 @@ _MAX_TRIALS, _TRIALS_ON_A_DEVICE = 10, 4
 _MAX_LOG_CHANGE = math.log(8)  # of the length, from one trial to the next
 _MAX_OVERSHOOT = math.log(3)  # a search that ends further above its target takes no step
 _MIN_PROBABILITY = 0.01  # for the step's length, no action counts as less likely
+_OPERATIONS_PER_PASS = 8  # each is too short to share out unless a whole pass is long
 _TINY = 1e-30
 
 
 class Move(NamedTuple):
     """What one step is to do. For a batch of tensors, the rows are tensors too."""
 
-    number: int  # of earlier steps
+    earlier_steps: int
     rows: RowIndices  # for the gradient
     sample_rows: RowIndices  # on which the Fisher matrix and the KL are measured
     target_kl: float
+    advantage_variance: Scalar | None  # in reward units; with it, a quiet rollout's step is shorter
     limit_std: Callable[[], None]  # part of the move, so that the KL allows for it
 
 
@@ -65,15 +75,18 @@ class NaturalStep:
         self._gradient = _ActorVector(policy.actor, device)
         self._direction = _ActorVector(policy.actor, device)
         self._velocity = _ActorVector(policy.actor, device)
+        self._recent_variance = torch.zeros((), device=device)
         self._is_new = True
         self.kl = torch.zeros((), device=device)  # that the latest step made
 
     def take(self, batch: Batch, move: Move, passes: ActorPasses) -> None:
         """Step along the natural gradient, with momentum."""
-        threads = threads_for(len(move.sample_rows) * len(self._gradient.flat) // 8, self._cores)
+        multiply_adds = len(move.sample_rows) * len(self._gradient.flat)
+        threads = threads_for(multiply_adds // _OPERATIONS_PER_PASS, self._cores)
         with torch_threads(threads), torch.no_grad():
             sample = self._sample(batch, move.sample_rows)
-            if move.number < _EARLY_STEPS or move.number % _FISHER_PERIOD == 0 or self._is_new:
+            is_due = move.earlier_steps < _EARLY_STEPS or move.earlier_steps % _FISHER_PERIOD == 0
+            if is_due or self._is_new:
                 self._factors.update(passes.layer_signals(sample.rows), sample.valid)
                 self._is_new = False
             passes.sum_gradients(move.rows)
@@ -92,12 +105,16 @@ class NaturalStep:
             stored = arrays[key].astype(np.float32)
             is_valid = stored.shape == tensor.shape and bool(np.isfinite(stored).all())
             require_valid(is_valid, "the natural step's state")
-            tensor.copy_(torch.from_numpy(stored))
+            tensor.copy_(torch.as_tensor(stored))
         self._factors.forget_inverses()
         self._is_new = not arrays["natural/factors"].any()
 
     def _state(self) -> dict[str, Tensor]:
-        return {"natural/factors": self._factors.sums, "natural/velocity": self._velocity.flat}
+        return {
+            "natural/factors": self._factors.sums,
+            "natural/velocity": self._velocity.flat,
+            "natural/recent_variance": self._recent_variance,
+        }
 
     def _sample(self, batch: Batch, rows: RowIndices) -> _Sample:
         codec, device = self._policy.observation_codec, self._device
@@ -135,7 +152,7 @@ class NaturalStep:
             if parameter.requires_grad
         ]
         before = self._outputs(passes, sample)
-        search = _LengthSearch(move.target_kl, self._device)
+        search = _LengthSearch(move.target_kl * self._share_of_target(move.advantage_variance))
         is_on_cpu = self._device.type == "cpu"
         for _ in range(_MAX_TRIALS if is_on_cpu else _TRIALS_ON_A_DEVICE):
             length = search.log_length.exp()
@@ -151,6 +168,16 @@ class NaturalStep:
         for weights, start, _ in parts:
             weights.copy_(start.where(is_too_far, weights))
         return kl.masked_fill(is_too_far, 0)
+
+    def _share_of_target(self, advantage_variance: Scalar | None) -> Tensor:
+        """1, or less for a quiet rollout. Takes this variance into the recent one."""
+        recent = self._recent_variance
+        if advantage_variance is None:
+            return torch.ones_like(recent)
+        variance = torch.zeros_like(recent).add_(advantage_variance).clamp(_TINY, 1 / _TINY)
+        counted = variance.minimum(_MAX_VARIANCE_RISE * recent).where(recent > 0, variance)
+        recent.lerp_(counted, 1 - _VARIANCE_DECAY)
+        return (variance / (QUIET_VARIANCE * recent)).clamp(_MIN_QUIET_KL, 1)
 
     def _outputs(self, passes: ActorPasses, sample: _Sample) -> ActorOutputs:
         return self._policy.distribution.split_outputs(
@@ -175,10 +202,9 @@ class NaturalStep:
 class _LengthSearch:
     """The secant method on log KL over log length, without a branch on any value."""
 
-    def __init__(self, target_kl: float, device: torch.device) -> None:
-        self._log_target = math.log(target_kl)
-        # A small step of length s makes a KL of s² / 2.
-        self.log_length = torch.full((), math.log(2 * target_kl) / 2, device=device)
+    def __init__(self, target_kl: Tensor) -> None:
+        self._log_target = target_kl.log()
+        self.log_length = (2 * target_kl).log() / 2  # a small step of length s makes a KL of s² / 2
         self._previous: tuple[Tensor, Tensor] | None = None
 
     def advance(self, kl: Tensor) -> Tensor:

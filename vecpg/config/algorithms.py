@@ -42,9 +42,9 @@ def _learning_rates(rate: float) -> dict[str, float]:
 _NATURAL = Recipe(
     RolloutShape(1024, 64, min_updates=240, minibatch_size=256, max_minibatches=32),
     defaults={"critic_epochs": 6},
-    discrete_defaults={"ent_coef": 0.05, "final_ent_coef": 0.0},
+    discrete_defaults={"ent_coef": 0.01, "final_ent_coef": 0.0},
     continuous_defaults={"initial_std": 0.5, "min_std": 0.2},
-    many_action_defaults={"initial_std": 0.4, "critic_learning_rate": 1e-3},
+    many_action_defaults={"initial_std": 0.4, "critic_learning_rate": 1e-3, "gamma": 0.99},
     kl_per_dimension=0.005,
 )
 _ONE_ADAM_STEP_ON_IMAGES = {**_learning_rates(7e-4), "ent_coef": 0.01}
@@ -71,6 +71,7 @@ ALGORITHMS = {
         recipes={
             "natural": _NATURAL._replace(
                 defaults={**_NATURAL.defaults, "gamma": 0.995, "gae_lambda": 0.9},
+                discrete_defaults={**_NATURAL.discrete_defaults, "gae_lambda": 0.95},
                 many_action_defaults={**_NATURAL.many_action_defaults, "gae_lambda": 0.85},
             ),
             "adam": Recipe(

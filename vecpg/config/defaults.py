@@ -12,7 +12,7 @@ from functools import cache, partial
 from importlib import resources
 from typing import Any
 
-from vecpg.config.algorithms import ALGORITHMS, Recipe
+from vecpg.config.algorithms import ALGORITHMS, Recipe, RolloutShape
 from vecpg.config.devices import best_device, choose_engine
 from vecpg.config.method import with_method
 from vecpg.config.options import Config, check_options
@@ -25,12 +25,17 @@ DEFAULT_TIMESTEPS = 1_000_000
 _MIN_STEPS = 16  # per env in a rollout
 _WHOLE_EPISODE_STEPS = 60_000  # per env, by default: a few hundred episodes, and so updates
 _NO_TRAITS = JobTraits()
-_MIN_NATURAL_STEPS = 100
-_MANY_ACTIONS = 8
+_MIN_NATURAL_STEPS = 100  # in a run
 _MAX_ROLLOUT_FACTOR = 8
-_USERS = Origin.CALLER, Origin.FILE
-_MAX_TARGET_KL = 0.15
+_CHOSEN_BY_USER = Origin.CALLER, Origin.FILE
+
+_MANY_ACTIONS = 8  # dimensions
+# From this many on, most of a step fits the rollout's noise, and the target KL doubles to allow for
+# that. Without this Humanoid needs twice the samples.
+_VERY_MANY_ACTIONS = 16
+_MAX_TARGET_KL = 0.3
 _WIDE_INPUT, _WIDE_SIZES = 100, (128, 128)  # from this many features on, the networks are wider
+_MIN_HORIZON = 50  # steps
 
 
 def resolve(
@@ -54,7 +59,7 @@ def with_defaults(given: Settings, traits: JobTraits) -> Settings:
     """Choose the method, and add its defaults for such a job and the env's preset."""
     given = with_method(given, traits)
     recipe = ALGORITHMS[given["algo"]].recipes[given["optimizer"]]
-    settings: dict[str, object] = {"clip_rewards": "ALE/" in given.get("env_id", "")}
+    settings: dict[str, Any] = {"clip_rewards": "ALE/" in given.get("env_id", "")}
     settings |= recipe.defaults
     settings |= recipe.continuous_defaults if traits.continuous else recipe.discrete_defaults
     if traits.continuous and traits.action_dimensions >= _MANY_ACTIONS:
@@ -63,6 +68,10 @@ def with_defaults(given: Settings, traits: JobTraits) -> Settings:
         settings |= recipe.image_defaults
     if recipe.kl_per_dimension and traits.observation_size >= _WIDE_INPUT:
         settings["hidden_sizes"] = _WIDE_SIZES
+    if recipe.kl_per_dimension and traits.time_limit:
+        # A horizon beyond the time limit adds little but noise to the values.
+        gamma = round(1 - 1 / max(traits.time_limit, _MIN_HORIZON), 3)
+        settings["gamma"] = min(gamma, settings.get("gamma", Config.gamma))
     merged = Settings(settings, Origin.DEFAULT).overridden_by(_preset(given))
     if "ent_coef" in given:  # which then stays as it is, unless its final value is given too
         merged = merged.without({"final_ent_coef"})
@@ -81,12 +90,7 @@ def _with_sizes(settings: Settings, traits: JobTraits) -> Config:
     if config.optimizer == "natural":  # a short run needs more steps, as each has a set length
         while best_samples > shape.minibatch_size and total < _MIN_NATURAL_STEPS * best_samples:
             best_samples //= 2
-    num_steps = config.num_steps
-    if not num_steps:
-        # More envs get larger rollouts rather than shorter ones, while enough updates remain.
-        samples = min(num_envs * shape.steps, 4 * best_samples, total // shape.min_updates)
-        num_steps = max(max(samples, best_samples) // num_envs, _MIN_STEPS)
-        num_steps = min(num_steps, -(-total // num_envs))  # no rollout is longer than the run
+    num_steps = config.num_steps or _num_steps(shape, best_samples, num_envs, total)
 
     minibatches = min(max(num_steps * num_envs // shape.minibatch_size, 1), shape.max_minibatches)
     actor_minibatches = 1
@@ -107,11 +111,20 @@ def _with_sizes(settings: Settings, traits: JobTraits) -> Config:
     return _for_rollout_size(config, recipe, traits, num_steps * num_envs / best_samples)
 
 
+def _num_steps(shape: RolloutShape, best_samples: int, num_envs: int, total: int) -> int:
+    """More envs get larger rollouts rather than shorter ones, while enough updates remain."""
+    samples = min(num_envs * shape.steps, 4 * best_samples, total // shape.min_updates)
+    num_steps = max(max(samples, best_samples) // num_envs, _MIN_STEPS)
+    return min(num_steps, -(-total // num_envs))  # no rollout is longer than the run
+
+
 def _for_rollout_size(config: Config, recipe: Recipe, traits: JobTraits, size: float) -> Config:
     """A larger rollout bears a longer step, and needs fewer epochs. The best `size` is 1."""
     origins = config.origins
-    if "target_kl" not in origins and origins.get("learning_rate") not in _USERS:
+    if "target_kl" not in origins and origins.get("learning_rate") not in _CHOSEN_BY_USER:
         target_kl = recipe.kl_per_dimension * traits.action_dimensions * math.sqrt(size)
+        if traits.action_dimensions >= _VERY_MANY_ACTIONS:
+            target_kl *= 2
         config = replace(config, target_kl=float(f"{min(target_kl, _MAX_TARGET_KL):.2g}"))
     if origins.get("critic_epochs") is Origin.DEFAULT and size > 1:
         config = replace(config, critic_epochs=max(round(config.critic_epochs / size), 2))

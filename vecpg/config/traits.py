@@ -13,6 +13,7 @@ class JobTraits(NamedTuple):
     continuous: bool = False
     action_dimensions: int = 1  # choices and continuous values
     observation_size: int = 1  # features, without images
+    time_limit: int | None = None
     steps_together: bool = False  # actor and critic share weights, or an extra loss
     env_device: str | None = None  # where an env's tensors are
     multiply_adds_per_row: int = 0

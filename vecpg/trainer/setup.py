@@ -85,7 +85,9 @@ def set_up(job: Job, caller_runs_between_reports: bool) -> Setup:
         _keep_uncopyable_modules_here(policy, envs)
 
         env_device = None if settings.get("engine") == "compiled" else envs.device
-        traits = traits_of(policy, job.code.extra_loss, env_device)._replace(gpus=traits.gpus)
+        traits = traits_of(policy, job.code.extra_loss, env_device)._replace(
+            gpus=traits.gpus, time_limit=time_limit
+        )
         # The envs are open, so what was chosen about them stands.
         sampling = envs.config.in_effect().only(options_with(Role.SAMPLING))
         settings = settings.without(options_with(Role.SAMPLING)).overridden_by(sampling)
