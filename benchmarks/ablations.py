@@ -44,8 +44,14 @@ VARIANTS = [
     Variant("no momentum", constants={"natural_step.MOMENTUM": 0.0}),
     Variant(
         "a tenth of the damping",
-        constants={"kronecker.INPUT_DAMPING": 0.01, "kronecker.GRAD_DAMPING": 0.2},
+        constants={
+            "kronecker.INPUT_DAMPING": 0.01,
+            "kronecker.DISCRETE_INPUT_DAMPING": 0.1,
+            "kronecker.GRAD_DAMPING": 0.2,
+        },
     ),
+    Variant("full steps on quiet rollouts", constants={"natural_step.QUIET_VARIANCE": 1e-12}),
+    Variant("no fading of observations", constants={"fading_statistics.DISPLACED": 0.0}),
     Variant("no annealing", {"anneal_lr": False}),
     Variant("one epoch for the critic", {"critic_epochs": 1}),
     Variant("no value-target scaling", {"norm_reward": False}),

@@ -139,6 +139,8 @@ def test_a_step_solves_with_the_damped_kronecker_product(kind, path):
     start = 0 if actor.log_std is None else len(actor.log_std)
     expected[:start] = gradient[:start] / 2
 
+    input_damping = kronecker.INPUT_DAMPING if start else kronecker.DISCRETE_INPUT_DAMPING
+
     def damped(vectors, damping):
         factor = vectors.T @ vectors / len(vectors)
         return factor + damping * factor.diag().mean() * torch.eye(len(factor))
@@ -150,7 +152,7 @@ def test_a_step_solves_with_the_damped_kronecker_product(kind, path):
         with_ones = torch.nn.functional.pad(inputs.double(), (0, 1), value=1)
         fisher = torch.kron(  # a bias's score is the gradient at the layer's output
             damped(scores[:, bias], kronecker.GRAD_DAMPING),
-            damped(with_ones, kronecker.INPUT_DAMPING),
+            damped(with_ones, input_damping),
         )
         expected[indices] = torch.linalg.solve(fisher, gradient[indices])
         inputs, start = layer(inputs).tanh().detach(), bias.max() + 1

@@ -58,6 +58,7 @@ def test_images_get_ppo():
         ({"optimizer": "natural", "memory": "gru"}, "this job has memory"),
         ({"optimizer": "natural", "learning_rate": 0.1}, "would ignore --learning-rate"),
         ({"optimizer": "natural", "target_kl": 0}, "--target-kl above 0"),
+        ({"ent_coef": 0.1, "ent_fraction": 0.5}, "needs a --final-ent-coef"),
         ({"baseline": "none", "clip_coef": 0.1}, "reinforce would ignore --clip-coef"),
         ({"algo": "a2c", "memory": "gru", "critic_epochs": 2}, "Leave out --critic-epochs"),
     ],
@@ -90,6 +91,7 @@ def test_the_kl_follows_the_rollouts_size():
 def test_a_given_entropy_bonus_stays_unless_its_end_is_given():
     assert config_for(Discrete(2)).final_ent_coef == 0
     assert config_for(Discrete(2), ent_coef=0.01).final_ent_coef is None
+    assert config_for(Discrete(2), final_ent_coef=0.01).ent_fraction == 1
 
 
 @pytest.mark.parametrize("engine", ["compiled", "torch"])
@@ -103,6 +105,8 @@ def test_the_entropy_bonus_moves_linearly(engine):
 
     scheduled = head_after(0.25, ent_coef=4, final_ent_coef=0)
     assert scheduled == head_after(0, ent_coef=3) != head_after(0, ent_coef=4)
+    assert scheduled == head_after(0.125, ent_coef=4, final_ent_coef=0, ent_fraction=0.5)
+    assert scheduled == head_after(0.75, ent_coef=4, final_ent_coef=3, ent_fraction=0.5)
 
 
 @pytest.mark.parametrize(

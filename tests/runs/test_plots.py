@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import trainer
+from helpers import train, trainer
 
 from vecpg.commands.cli import main
 from vecpg.runs.plotting.aggregate import estimate
@@ -49,6 +49,12 @@ def test_seeds_from_separate_jobs_make_one_curve(capsys):
     assert main(["plot", "job-0", "--metric", "absent"]) == 2
     assert "losses/entropy" in capsys.readouterr().err
     assert main(["plot", "nowhere"]) == 2
+
+
+def test_labels_leave_out_defaults_that_follow_from_the_envs_spaces():
+    for algo in "a2c", "ppo":
+        train("Pendulum-v1", algo=algo, preset=False, total_timesteps=64, run_dir=f"runs/{algo}")
+    assert list(group_runs(find_runs(["runs"]))[0]) == ["a2c", "ppo"]
 
 
 def test_a_metric_that_ends_in_nan_is_shown_as_that(capsys):

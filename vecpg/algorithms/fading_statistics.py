@@ -16,7 +16,7 @@ from vecpg.system.files import require_valid
 
 # After this many rollouts, each displaces earlier samples by this fraction of its size. A sample's
 # weight then grows with the cube of its time, and the statistics still settle.
-_ROLLOUTS_BEFORE_FADING, _DISPLACED = 8, 0.75
+_ROLLOUTS_BEFORE_FADING, DISPLACED = 8, 0.75
 _MAX_WIDENING = 4.0  # of a feature in one update, for the actor's weights to follow
 _STATE_KEY = "fading/widest_std"
 
@@ -43,7 +43,7 @@ class FadingStatistics:
         if not (weight.requires_grad and bias.requires_grad):
             return
         counts = self._policy.observation_normaliser.moments.numpy()[0]
-        counts[counts > _ROLLOUTS_BEFORE_FADING * num_samples] -= _DISPLACED * num_samples
+        counts[counts > _ROLLOUTS_BEFORE_FADING * num_samples] -= DISPLACED * num_samples
 
         (old_mean, old_scale), (mean, scale) = old_transform, self.transform()
         has_varied = old_scale != 1

@@ -71,7 +71,7 @@ class NaturalStep:
         assert isinstance(policy.actor, MLP)
         self._policy, self._actor = policy, policy.actor
         self._device, self._cores, self._process_group = device, cores, process_group
-        self._factors = KroneckerFactors(policy.actor.sizes, device, process_group)
+        self._factors = KroneckerFactors(policy.actor, device, process_group)
         self._gradient = _ActorVector(policy.actor, device)
         self._direction = _ActorVector(policy.actor, device)
         self._velocity = _ActorVector(policy.actor, device)

@@ -21,7 +21,8 @@ class Schedules:
         config = self._config
         ent_coef = config.ent_coef
         if config.final_ent_coef is not None:
-            ent_coef += (config.final_ent_coef - ent_coef) * min(progress, 1.0)
+            done = min(progress / config.ent_fraction, 1.0)
+            ent_coef += (config.final_ent_coef - ent_coef) * done
         clip_coef = config.clip_coef if config.algorithm.clips_ratio else math.inf
         return Objective(clip_coef, ent_coef, config.max_grad_norm)
 

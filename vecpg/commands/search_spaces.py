@@ -30,6 +30,7 @@ _CHOICES: dict[str, list[float]] = {
     "min_std": [0.0, 0.1, 0.2, 0.4],
     "ent_coef": [0.0, 0.01, 0.03, 0.1],
     "final_ent_coef": [0.0, 0.01],
+    "ent_fraction": [0.4, 1.0],
     "critic_epochs": [2, 6, 12],
     "update_epochs": [2, 4, 10, 20],
     "num_minibatches": [2, 4, 8, 16, 32],
@@ -71,7 +72,7 @@ def _without_effect(config: Config, policy: Policy, fixed: Settings) -> set[str]
     if config.optimizer != "natural":
         names.add("critic_epochs")
     if config.final_ent_coef is None or "ent_coef" in fixed:
-        names.add("final_ent_coef")
+        names |= {"final_ent_coef", "ent_fraction"}
     if policy.actor.log_std is None:
         names |= {"initial_std", "min_std"}
     if config.init_from:

@@ -26,6 +26,7 @@ class Recipe(NamedTuple):
     # The target KL for each action dimension. With one, the rollout and the networks' width also
     # follow the sizes of the spaces.
     kl_per_dimension: float = 0.0
+    kl_per_choice: float = 0.0  # instead, if no action is continuous
 
 
 class Algorithm(NamedTuple):
@@ -41,11 +42,18 @@ def _learning_rates(rate: float) -> dict[str, float]:
 
 _NATURAL = Recipe(
     RolloutShape(1024, 64, min_updates=240, minibatch_size=256, max_minibatches=32),
-    defaults={"critic_epochs": 6},
-    discrete_defaults={"ent_coef": 0.01, "final_ent_coef": 0.0},
+    defaults={"gamma": 0.995, "critic_epochs": 6},
+    # Sparse rewards need a bonus at first, and a precise landing needs none later.
+    discrete_defaults={
+        "ent_coef": 0.03,
+        "final_ent_coef": 0.0,
+        "ent_fraction": 0.4,
+        "critic_learning_rate": 1e-3,
+    },
     continuous_defaults={"initial_std": 0.5, "min_std": 0.2},
     many_action_defaults={"initial_std": 0.4, "critic_learning_rate": 1e-3, "gamma": 0.99},
     kl_per_dimension=0.005,
+    kl_per_choice=0.002,  # at 0.005 a policy can turn deterministic before it finds a rare reward
 )
 _ONE_ADAM_STEP_ON_IMAGES = {**_learning_rates(7e-4), "ent_coef": 0.01}
 
@@ -70,7 +78,7 @@ ALGORITHMS = {
         options=frozenset({"gae_lambda", "critic_epochs", "critic_minibatches"}),
         recipes={
             "natural": _NATURAL._replace(
-                defaults={**_NATURAL.defaults, "gamma": 0.995, "gae_lambda": 0.9},
+                defaults={**_NATURAL.defaults, "gae_lambda": 0.9},
                 discrete_defaults={**_NATURAL.discrete_defaults, "gae_lambda": 0.95},
                 many_action_defaults={**_NATURAL.many_action_defaults, "gae_lambda": 0.85},
             ),
@@ -88,11 +96,22 @@ ALGORITHMS = {
         recipes={
             "adam": Recipe(
                 RolloutShape(2048, 16, min_updates=60, minibatch_size=256, max_minibatches=32),
-                defaults={**_learning_rates(1e-3), "gae_lambda": 0.95, "update_epochs": 10},
+                defaults={
+                    **_learning_rates(1e-3),
+                    "gamma": 0.995,
+                    "gae_lambda": 0.95,
+                    "update_epochs": 10,
+                },
                 continuous_defaults={"initial_std": 0.5, "min_std": 0.2},
-                many_action_defaults={"initial_std": 0.4, "gae_lambda": 0.85},
-                image_defaults={**_learning_rates(2.5e-4), "ent_coef": 0.01, "update_epochs": 4},
+                many_action_defaults={"initial_std": 0.4, "gamma": 0.99, "gae_lambda": 0.85},
+                image_defaults={
+                    **_learning_rates(2.5e-4),
+                    "gamma": 0.99,
+                    "ent_coef": 0.01,
+                    "update_epochs": 4,
+                },
                 kl_per_dimension=0.01,
+                kl_per_choice=0.01,
             )
         },
     ),

@@ -18,6 +18,7 @@ from vecpg.config.method import with_method
 from vecpg.config.options import Config, check_options
 from vecpg.config.origins import Origin, Settings
 from vecpg.config.traits import JobTraits
+from vecpg.errors import InputError
 from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup, local_rank, world_size
 from vecpg.system.machine import usable_cores
 
@@ -58,24 +59,33 @@ def resolve(
 def with_defaults(given: Settings, traits: JobTraits) -> Settings:
     """Choose the method, and add its defaults for such a job and the env's preset."""
     given = with_method(given, traits)
-    recipe = ALGORITHMS[given["algo"]].recipes[given["optimizer"]]
-    settings: dict[str, Any] = {"clip_rewards": "ALE/" in given.get("env_id", "")}
-    settings |= recipe.defaults
-    settings |= recipe.continuous_defaults if traits.continuous else recipe.discrete_defaults
+    defaults = _defaults_for(ALGORITHMS[given["algo"]].recipes[given["optimizer"]], traits)
+    defaults["clip_rewards"] = "ALE/" in given.get("env_id", "")
+    merged = Settings(defaults, Origin.DEFAULT).overridden_by(_preset(given))
+    if "ent_coef" in given:  # which then stays as it is, unless its final value is given too
+        merged = merged.without({"final_ent_coef"})
+    if given.keys() & {"ent_coef", "final_ent_coef"}:
+        merged = merged.without({"ent_fraction"})
+    merged = merged.overridden_by(given)
+    if merged.get("ent_fraction", 1) < 1 and merged.get("final_ent_coef") is None:
+        raise InputError("--ent-fraction needs a --final-ent-coef to move to")
+    return merged
+
+
+def _defaults_for(recipe: Recipe, traits: JobTraits) -> dict[str, Any]:
+    defaults: dict[str, Any] = dict(recipe.defaults)
+    defaults |= recipe.continuous_defaults if traits.continuous else recipe.discrete_defaults
     if traits.continuous and traits.action_dimensions >= _MANY_ACTIONS:
-        settings |= recipe.many_action_defaults
+        defaults |= recipe.many_action_defaults
     if traits.images:
-        settings |= recipe.image_defaults
+        defaults |= recipe.image_defaults
     if recipe.kl_per_dimension and traits.observation_size >= _WIDE_INPUT:
-        settings["hidden_sizes"] = _WIDE_SIZES
+        defaults["hidden_sizes"] = _WIDE_SIZES
     if recipe.kl_per_dimension and traits.time_limit:
         # A horizon beyond the time limit adds little but noise to the values.
         gamma = round(1 - 1 / max(traits.time_limit, _MIN_HORIZON), 3)
-        settings["gamma"] = min(gamma, settings.get("gamma", Config.gamma))
-    merged = Settings(settings, Origin.DEFAULT).overridden_by(_preset(given))
-    if "ent_coef" in given:  # which then stays as it is, unless its final value is given too
-        merged = merged.without({"final_ent_coef"})
-    return merged.overridden_by(given)
+        defaults["gamma"] = min(gamma, defaults["gamma"])
+    return defaults
 
 
 def _with_sizes(settings: Settings, traits: JobTraits) -> Config:
@@ -122,7 +132,8 @@ def _for_rollout_size(config: Config, recipe: Recipe, traits: JobTraits, size: f
     """A larger rollout bears a longer step, and needs fewer epochs. The best `size` is 1."""
     origins = config.origins
     if "target_kl" not in origins and origins.get("learning_rate") not in _CHOSEN_BY_USER:
-        target_kl = recipe.kl_per_dimension * traits.action_dimensions * math.sqrt(size)
+        kl_of_one = recipe.kl_per_dimension if traits.continuous else recipe.kl_per_choice
+        target_kl = kl_of_one * traits.action_dimensions * math.sqrt(size)
         if traits.action_dimensions >= _VERY_MANY_ACTIONS:
             target_kl *= 2
         config = replace(config, target_kl=float(f"{min(target_kl, _MAX_TARGET_KL):.2g}"))

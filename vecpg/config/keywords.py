@@ -44,6 +44,7 @@ class Keywords(TypedDict, total=False):
     clip_coef: float
     ent_coef: float
     final_ent_coef: float | None
+    ent_fraction: float
     min_std: float
     max_grad_norm: float
     clip_rewards: bool

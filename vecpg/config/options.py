@@ -164,13 +164,18 @@ class Config:
     ent_coef: float = _option(
         "algorithm", Role.LEARNER,
         0.0, number(0),
-        "the weight of the entropy bonus (default: 0.01 with images, 0.05 for natural steps on "
+        "the weight of the entropy bonus (default: 0.01 with images, 0.03 for natural steps on "
         "discrete actions, and otherwise 0)")
     final_ent_coef: float | None = _option(
         "algorithm", Role.LEARNER,
         None, number(0),
-        "move that weight linearly to this over the run (default: a weight that you give stays, "
-        "and the natural step's goes to 0)")
+        "move that weight linearly to this (default: a weight that you give stays, and the natural "
+        "step's goes to 0)")
+    ent_fraction: float = _option(
+        "algorithm", Role.LEARNER,
+        1.0, number(0, 1, above=True),
+        "the part of the run that this move takes (default: all of it if you give either weight, "
+        "and otherwise 0.4)")
     min_std: float = _option(
         "algorithm", Role.LEARNER,
         0.0, number(0, 100),

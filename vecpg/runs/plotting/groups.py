@@ -26,6 +26,23 @@ _INCIDENTAL = (
     "checkpoint_seconds",
     "tensorboard",
 )
+# Their defaults follow an env's spaces or time limit, which a run's options do not record.
+_FOLLOW_THE_ENV = (
+    "critic_minibatches",
+    "num_minibatches",
+    "critic_epochs",
+    "ent_fraction",
+    "final_ent_coef",
+    "min_std",
+    "initial_std",
+    "critic_learning_rate",
+    "target_kl",
+    "gae_lambda",
+    "ent_coef",
+    "hidden_sizes",
+    "num_steps",
+    "gamma",
+)
 # All options, starting with those that other defaults depend on.
 _OPTION_ORDER = list(dict.fromkeys(["algo", "num_envs", "whole_episodes", *OPTIONS]))
 
@@ -132,11 +149,18 @@ def _labels(runs: list[Run], differing: list[str]) -> list[str]:
     """A label for each run. It names as few of the differing settings as tell all runs apart."""
     explicit = {"env", "code", *(name for run in runs for name in _explicit_options(run.options))}
     short = [name for name in differing if name in explicit and name not in _INCIDENTAL]
-    for names in (short, differing, [*differing, "folder"]):
-        labels = [_label(run.settings, names) for run in runs]
-        if len(set(labels)) == len(labels):
-            break
-    return labels
+    if {"env", "algo", "max_episode_steps"}.intersection(short):
+        for name in _FOLLOW_THE_ENV:
+            if _tells_apart(fewer := [other for other in short if other != name], runs):
+                short = fewer
+    names = next(
+        (names for names in (short, differing) if _tells_apart(names, runs)), [*differing, "folder"]
+    )
+    return [_label(run.settings, names) for run in runs]
+
+
+def _tells_apart(names: list[str], runs: list[Run]) -> bool:
+    return len({_label(run.settings, names) for run in runs}) == len(runs)
 
 
 def _explicit_options(options: Settings) -> Settings:
