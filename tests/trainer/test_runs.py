@@ -85,16 +85,14 @@ def test_eval_takes_other_options(capsys):
     assert "return 10.00 ± 0.00 over 3 episodes" in capsys.readouterr().out
 
 
-def test_a_preset_applies_unless_overridden_or_switched_off(capsys, monkeypatch):
-    monkeypatch.setitem(gym.registry, "LunarLander-v3", gym.spec("CartPole-v1"))  # spares Box2D
+def test_a_preset_applies_unless_overridden_or_switched_off(capsys):
+    def std(**options):
+        with vecpg.Trainer("MountainCarContinuous-v0", **options) as run:
+            return run.config.initial_std, "preset --initial-std" in capsys.readouterr().out
 
-    def gamma(**options):
-        with vecpg.Trainer("LunarLander-v3", algo="ppo", **options) as run:
-            return run.config.gamma, "preset --gamma" in capsys.readouterr().out
-
-    assert gamma() == (0.995, True)
-    assert gamma(gamma=0.5) == (0.5, False)
-    assert gamma(no_preset=True) == gamma(preset=False) == (0.99, False)
+    assert std() == (2, True)
+    assert std(initial_std=0.1) == (0.1, False)
+    assert std(no_preset=True) == std(preset=False) == (0.5, False)
 
 
 def test_an_existing_run_is_never_overwritten():

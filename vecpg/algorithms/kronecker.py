@@ -17,7 +17,7 @@ from vecpg.system.distributed import ProcessGroup
 
 # Added to each factor's diagonal, as a multiple of that diagonal's mean.
 INPUT_DAMPING, GRAD_DAMPING = 0.1, 2.0
-# Without continuous actions. The noise in a rare state would otherwise soon fix its choice for good.
+# Without continuous actions. With less, the noise in a rare state soon fixes its choice for good.
 DISCRETE_INPUT_DAMPING = 1.0
 DECAY = 0.7  # the weight of the past, at each update of the factors
 

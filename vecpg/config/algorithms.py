@@ -20,8 +20,8 @@ class Recipe(NamedTuple):
     shape: RolloutShape
     defaults: Mapping[str, float]
     discrete_defaults: Mapping[str, float] = {}  # if no action is continuous
-    continuous_defaults: Mapping[str, float] = {}
-    many_action_defaults: Mapping[str, float] = {}  # then these, from 8 continuous dimensions on
+    # Otherwise these, each from its number of action dimensions on. Later ones win.
+    continuous_defaults: Mapping[int, Mapping[str, float]] = {}
     image_defaults: Mapping[str, float] = {}
     # The target KL for each action dimension. With one, the rollout and the networks' width also
     # follow the sizes of the spaces.
@@ -40,18 +40,20 @@ def _learning_rates(rate: float) -> dict[str, float]:
     return {"learning_rate": rate, "critic_learning_rate": rate}
 
 
+_STD = {"initial_std": 0.5, "min_std": 0.2}
+# Many actions make returns noisy, so advantages lean on a short horizon and a steady critic.
+_MANY_ACTIONS = {"initial_std": 0.4, "gamma": 0.99, "critic_learning_rate": 1e-3}
 _NATURAL = Recipe(
     RolloutShape(1024, 64, min_updates=240, minibatch_size=256, max_minibatches=32),
     defaults={"gamma": 0.995, "critic_epochs": 6},
-    # Sparse rewards need a bonus at first, and a precise landing needs none later.
     discrete_defaults={
-        "ent_coef": 0.03,
+        "critic_learning_rate": 1e-3,
+        # Sparse rewards need a bonus at first, and a precise landing needs none later.
+        "ent_coef": 0.01,
         "final_ent_coef": 0.0,
         "ent_fraction": 0.4,
-        "critic_learning_rate": 1e-3,
     },
-    continuous_defaults={"initial_std": 0.5, "min_std": 0.2},
-    many_action_defaults={"initial_std": 0.4, "critic_learning_rate": 1e-3, "gamma": 0.99},
+    continuous_defaults={1: _STD, 8: _MANY_ACTIONS},
     kl_per_dimension=0.005,
     kl_per_choice=0.002,  # at 0.005 a policy can turn deterministic before it finds a rare reward
 )
@@ -78,9 +80,11 @@ ALGORITHMS = {
         options=frozenset({"gae_lambda", "critic_epochs", "critic_minibatches"}),
         recipes={
             "natural": _NATURAL._replace(
-                defaults={**_NATURAL.defaults, "gae_lambda": 0.9},
-                discrete_defaults={**_NATURAL.discrete_defaults, "gae_lambda": 0.95},
-                many_action_defaults={**_NATURAL.many_action_defaults, "gae_lambda": 0.85},
+                defaults={**_NATURAL.defaults, "gae_lambda": 0.95},
+                continuous_defaults={
+                    1: {**_STD, "gae_lambda": 0.9},
+                    8: {**_MANY_ACTIONS, "gae_lambda": 0.85},
+                },
             ),
             "adam": Recipe(
                 RolloutShape(1024, 16, min_updates=600, minibatch_size=256, max_minibatches=32),
@@ -102,8 +106,11 @@ ALGORITHMS = {
                     "gae_lambda": 0.95,
                     "update_epochs": 10,
                 },
-                continuous_defaults={"initial_std": 0.5, "min_std": 0.2},
-                many_action_defaults={"initial_std": 0.4, "gamma": 0.99, "gae_lambda": 0.85},
+                continuous_defaults={
+                    1: _STD,
+                    4: {"gae_lambda": 0.9, "critic_learning_rate": 2e-3},
+                    8: {**_MANY_ACTIONS, "gae_lambda": 0.85},
+                },
                 image_defaults={
                     **_learning_rates(2.5e-4),
                     "gamma": 0.99,

@@ -30,10 +30,9 @@ _MIN_NATURAL_STEPS = 100  # in a run
 _MAX_ROLLOUT_FACTOR = 8
 _CHOSEN_BY_USER = Origin.CALLER, Origin.FILE
 
-_MANY_ACTIONS = 8  # dimensions
-# From this many on, most of a step fits the rollout's noise, and the target KL doubles to allow for
-# that. Without this Humanoid needs twice the samples.
-_VERY_MANY_ACTIONS = 16
+# From this many action dimensions on, much of a step only fits the rollout's noise, and the target
+# KL doubles to allow for that.
+_MANY_ACTIONS = 16
 _MAX_TARGET_KL = 0.3
 _WIDE_INPUT, _WIDE_SIZES = 100, (128, 128)  # from this many features on, the networks are wider
 _MIN_HORIZON = 50  # steps
@@ -74,9 +73,11 @@ def with_defaults(given: Settings, traits: JobTraits) -> Settings:
 
 def _defaults_for(recipe: Recipe, traits: JobTraits) -> dict[str, Any]:
     defaults: dict[str, Any] = dict(recipe.defaults)
-    defaults |= recipe.continuous_defaults if traits.continuous else recipe.discrete_defaults
-    if traits.continuous and traits.action_dimensions >= _MANY_ACTIONS:
-        defaults |= recipe.many_action_defaults
+    if not traits.continuous:
+        defaults |= recipe.discrete_defaults
+    for dimensions, changes in recipe.continuous_defaults.items():
+        if traits.continuous and traits.action_dimensions >= dimensions:
+            defaults |= changes
     if traits.images:
         defaults |= recipe.image_defaults
     if recipe.kl_per_dimension and traits.observation_size >= _WIDE_INPUT:
@@ -134,7 +135,7 @@ def _for_rollout_size(config: Config, recipe: Recipe, traits: JobTraits, size: f
     if "target_kl" not in origins and origins.get("learning_rate") not in _CHOSEN_BY_USER:
         kl_of_one = recipe.kl_per_dimension if traits.continuous else recipe.kl_per_choice
         target_kl = kl_of_one * traits.action_dimensions * math.sqrt(size)
-        if traits.action_dimensions >= _VERY_MANY_ACTIONS:
+        if traits.action_dimensions >= _MANY_ACTIONS:
             target_kl *= 2
         config = replace(config, target_kl=float(f"{min(target_kl, _MAX_TARGET_KL):.2g}"))
     if origins.get("critic_epochs") is Origin.DEFAULT and size > 1:

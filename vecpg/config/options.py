@@ -164,7 +164,7 @@ class Config:
     ent_coef: float = _option(
         "algorithm", Role.LEARNER,
         0.0, number(0),
-        "the weight of the entropy bonus (default: 0.01 with images, 0.03 for natural steps on "
+        "the weight of the entropy bonus (default: 0.01 with images or for natural steps on "
         "discrete actions, and otherwise 0)")
     final_ent_coef: float | None = _option(
         "algorithm", Role.LEARNER,
