@@ -55,7 +55,7 @@ _NATURAL = Recipe(
     },
     continuous_defaults={1: _STD, 8: _MANY_ACTIONS},
     kl_per_dimension=0.005,
-    kl_per_choice=0.002,  # at 0.005 a policy can turn deterministic before it finds a rare reward
+    kl_per_choice=0.003,  # with more, a policy turns deterministic before it finds a rare reward
 )
 _ONE_ADAM_STEP_ON_IMAGES = {**_learning_rates(7e-4), "ent_coef": 0.01}
 
