@@ -43,6 +43,7 @@ def run_trial(
         "cores": 1,
         "preset": False,  # presets are tuned for `bootstrap` at the env's own limit
         "initial_std": 1.0,  # the same for both algorithms
+        "gamma": 0.99,  # and for every time limit
         "eval_episodes": episodes,
     }
     if task:
