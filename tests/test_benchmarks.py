@@ -94,8 +94,9 @@ def test_the_truncation_benchmark_on_a_users_env(tmp_path):
 
 def test_each_ablation_trains_other_weights_than_the_defaults():
     def weights_of(variant):
-        options = {"num_steps": 16, "initial_std": 0.1, "eval_episodes": 0, **variant.options}
-        task = learning.Task("Pendulum-v1", 12 * 256)
+        options = {"num_envs": 1, "num_steps": 16}  # so small that some rollouts are quiet
+        options |= {"initial_std": 0.1, "eval_episodes": 0, **variant.options}
+        task = learning.Task("Pendulum-v1", 40 * 16)
         with ablations.trainer_for(variant._replace(options=options), task, seed=0) as run:
             list(run)
         return torch.nn.utils.parameters_to_vector(run.policy.parameters())

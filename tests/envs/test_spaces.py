@@ -49,7 +49,7 @@ def assert_learned(observations, actions, **options):
     for cue, observation in enumerate(observations[1]):
         assert policy.act(observation) in actions[0]
         assert make().miss(policy.act(observation), cue) < 0.3
-    assert vecpg.evaluate(policy, make, 4) == run.evaluation
+    assert vecpg.evaluate(policy, make, 4, num_envs=run.config.num_envs) == run.evaluation
     assert run.evaluation.infos == {"is_success": 1}
     assert run.reports[0].infos["is_success"] < run.report.metrics["infos/is_success"]
     return run

@@ -135,7 +135,7 @@ def test_whole_episodes_give_the_same_returns(path):
 
 @on_paths(QUICK_PATHS)
 def test_whole_episodes_keep_one_episode_of_each_env(path):
-    with trainer("CartPole-v1", num_envs=5, whole_episodes=True, **path) as run:
+    with trainer("CartPole-v1", num_envs=5, whole_episodes=True, gamma=0.99, **path) as run:
         for _ in range(2):
             buffer = run.collector.collect()
             lengths = buffer.valid.sum(0)

@@ -43,8 +43,11 @@ def test_any_number_of_workers_gives_the_bits_of_sync(env_id):
         assert run.evaluation == expected.evaluation
 
 
-def test_the_torch_actor_follows_its_weights_into_workers():
-    options = {"engine": "torch", "total_timesteps": 6000, "num_envs": 4, "optimizer": "adam"}
+@pytest.mark.parametrize(("optimizer", "updates"), [("adam", 6), ("natural", 3)])
+def test_the_torch_actor_follows_its_weights_into_workers(optimizer, updates):
+    """Workers round differently, as their batches are smaller, and natural steps magnify that."""
+    options = {"engine": "torch", "optimizer": optimizer, "num_envs": 4, "num_steps": 256}
+    options["total_timesteps"] = updates * 1024
     runs = [trained("Pendulum-v1", vectorization=path, **options) for path in ("sync", "workers")]
     np.testing.assert_allclose(*(weights(run.policy) for run in runs), rtol=1e-3, atol=1e-4)
 

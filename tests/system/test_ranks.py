@@ -64,7 +64,9 @@ def test_two_ranks_make_one_update_and_one_run():
         assert np.array_equal(first[name], second[name]), name
         if name != "run":
             expected = weights_and_losses(*name.split(), slice(0, 8), SINGLE_PROCESS)
-            np.testing.assert_allclose(first[name], expected, atol=1e-4, rtol=1e-5, err_msg=name)
+            # Solving with the Fisher matrix magnifies the rounding of sums in another order.
+            atol = 3e-5 if name.startswith("ppo") else 1e-4
+            np.testing.assert_allclose(first[name], expected, atol=atol, rtol=1e-5, err_msg=name)
     without_other_rank = weights_and_losses("ppo", "torch", slice(0, 4), SINGLE_PROCESS)
     assert not np.allclose(first["ppo torch"], without_other_rank, atol=1e-3)
     summary, log = read_summary(Path("run")), read_metrics(Path("run"))

@@ -27,7 +27,7 @@ class ParallelRuns:
     def __init__(self, source: EnvSource, job: Job, processes: int) -> None:
         self._runner = _Runner(source, job)
         state = self._runner.snapshot()
-        obstacle = forking.fork_obstacle() or _gpu_obstacle()
+        obstacle = forking.fork_obstacle() or forking.autograd_obstacle()
         obstacle = obstacle or (state.uncopyable and f"{state.uncopyable} cannot be copied")
         if obstacle:
             self._processes = self._new_interpreters(processes)
@@ -67,12 +67,6 @@ class ParallelRuns:
             return processes.ask("call_payload", [("checksums_of_packages",)])[0]
 
         return new_interpreters_if_equal(start, checksums_of, state)
-
-
-def _gpu_obstacle() -> str | None:
-    """Where there is a GPU, any backward pass starts threads that torch misses in a fork."""
-    torch = sys.modules.get("torch")
-    return "torch has a GPU" if torch and torch.cuda.device_count() else None
 
 
 class _Runner:

@@ -11,6 +11,8 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 # Threads that these packages start never serve an env.
 _HARMLESS_THREADS = {"vecpg", "tqdm", "ipykernel", "IPython", "debugpy", "pydevd", "_pydevd_bundle"}
@@ -37,6 +39,20 @@ def fork_obstacle(check_threads: bool = True) -> str | None:
         return "this is a daemon process"
     if check_threads and (threads := list(filter(_may_serve_envs, threading.enumerate()))):
         return f"the thread {threads[0].name} is running"
+    return None
+
+
+def autograd_obstacle() -> str | None:
+    """Why a fork on Linux could not train with torch, or None. It could still step envs.
+
+    The first backward pass starts a thread for each device, even for the fake ones of an export.
+    """
+    if (torch := sys.modules.get("torch")) and torch.cuda.device_count():
+        return "torch has a GPU"
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # that thread has ended
+            if (task / "comm").read_bytes().startswith(b"pt_autograd"):
+                return "autograd's threads are running"
     return None
 
 
