@@ -95,8 +95,8 @@ def test_the_truncation_benchmark_on_a_users_env(tmp_path):
 def test_each_ablation_trains_other_weights_than_the_defaults():
     def weights_of(variant):
         options = {"num_envs": 1, "num_steps": 16}  # so small that some rollouts are quiet
-        options |= {"initial_std": 0.1, "eval_episodes": 0, **variant.options}
-        task = learning.Task("Pendulum-v1", 40 * 16)
+        options |= {"eval_episodes": 0, **variant.options}
+        task = learning.Task("CartPole-v1", 60 * 16)
         with ablations.trainer_for(variant._replace(options=options), task, seed=0) as run:
             list(run)
         return torch.nn.utils.parameters_to_vector(run.policy.parameters())

@@ -50,14 +50,13 @@ class FadingStatistics:
         np.maximum(self._widest_std, has_varied / old_scale, out=self._widest_std)
         widening = old_scale / scale
         is_followed = (1 / scale < self._widest_std) & (widening < _MAX_WIDENING)
-        shift_and_factor = np.where(
-            is_followed, [(mean - old_mean) * old_scale, widening], np.float32([[0], [1]])
-        )
+        shift_and_factor = np.stack([(mean - old_mean) * old_scale, widening])
+        shift_and_factor[:, ~is_followed] = [[0], [1]]
         columns = self._policy.observation_codec.actor
         shift, factor = on_device(shift_and_factor[:, columns], weight.device)
         with torch.no_grad():
-            bias += (weight * shift).sum(1)
-            weight *= factor
+            bias.add_((weight * shift).sum(1))
+            weight.mul_(factor)
 
     def state(self) -> dict[str, np.ndarray]:
         return {_STATE_KEY: self._widest_std.copy()}

@@ -232,7 +232,7 @@ class Learner:
             "rate_factor": self._schedules.rate_factor,
         }
         arrays = adam_to_arrays(self.policy, self._engine.moments())
-        for part in filter(None, (self._natural_step, self._fading)):
+        for part in self._parts_with_state():
             arrays |= part.state()
         return Archive(description, arrays)
 
@@ -248,7 +248,7 @@ class Learner:
                 "this run had an extra loss, and files hold no code: pass extra_loss= again"
             )
         self._engine.restore(adam_from_arrays(self.policy, arrays))
-        for part in filter(None, (self._natural_step, self._fading)):
+        for part in self._parts_with_state():
             part.restore(arrays)
         self._schedules.restore(description["rate_factor"])
         self.gradient_steps = description["gradient_steps"]
@@ -261,6 +261,9 @@ class Learner:
     def close(self) -> None:
         """Leave the policy on the CPU, in torch's usual layout. Updating can go on."""
         self._engine.close()
+
+    def _parts_with_state(self) -> list[NaturalStep | FadingStatistics]:
+        return [part for part in (self._natural_step, self._fading) if part]
 
     def _new_engine(self, extra_loss: ExtraLoss | None) -> Engine:
         config = self.config
