@@ -46,7 +46,6 @@ VARIANTS = [
         "a tenth of the damping",
         constants={
             "kronecker.INPUT_DAMPING": 0.01,
-            "kronecker.DISCRETE_INPUT_DAMPING": 0.1,
             "kronecker.GRAD_DAMPING": 0.2,
         },
     ),

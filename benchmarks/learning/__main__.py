@@ -95,6 +95,7 @@ def main() -> None:
     parser.add_argument("--method", choices=[*METHODS, "zoo"], default="default")
     parser.add_argument("--envs", nargs="+", help="only these")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     parser.add_argument("--output", type=Path, default=Path("runs/learning"))
     options = parser.parse_args()
     tasks = [task for task in SUITES[options.suite] if task.name in (options.envs or [task.name])]
@@ -103,7 +104,7 @@ def main() -> None:
         print_zoo_scores(tasks)
         return
     print_header("env", "steps", "return", "worst seed", "mark", "seconds")
-    seeds = range(FIRST_SEED, FIRST_SEED + options.seeds)
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
     jobs = [(task, options.method, seed, options.output) for task in tasks for seed in seeds]
     run_dirs = batched(in_parallel(train, jobs), len(seeds), strict=True)
     runs = list(zip(tasks, map(list, run_dirs), strict=True))

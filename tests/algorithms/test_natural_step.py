@@ -139,8 +139,6 @@ def test_a_step_solves_with_the_damped_kronecker_product(kind, path):
     start = 0 if actor.log_std is None else len(actor.log_std)
     expected[:start] = gradient[:start] / 2
 
-    input_damping = kronecker.INPUT_DAMPING if start else kronecker.DISCRETE_INPUT_DAMPING
-
     def damped(vectors, damping):
         factor = vectors.T @ vectors / len(vectors)
         return factor + damping * factor.diag().mean() * torch.eye(len(factor))
@@ -152,7 +150,7 @@ def test_a_step_solves_with_the_damped_kronecker_product(kind, path):
         with_ones = torch.nn.functional.pad(inputs.double(), (0, 1), value=1)
         fisher = torch.kron(  # a bias's score is the gradient at the layer's output
             damped(scores[:, bias], kronecker.GRAD_DAMPING),
-            damped(with_ones, input_damping),
+            damped(with_ones, kronecker.INPUT_DAMPING),
         )
         expected[indices] = torch.linalg.solve(fisher, gradient[indices])
         inputs, start = layer(inputs).tanh().detach(), bias.max() + 1
@@ -287,3 +285,13 @@ def test_a_quiet_rollout_takes_a_short_step_unless_annealing_is_off(anneal_lr, p
         job.collect(pay)
         kls.append(job.update().approx_kl)
     assert kls == pytest.approx([0.03, 0.03, 0.001 if anneal_lr else 0.03, 0.03], rel=0.11)
+
+
+@pytest.mark.parametrize("env_id", ["FrozenLake-v1", "CartPole-v1"])
+def test_only_a_tabular_task_gets_the_tabular_damping(env_id, monkeypatch):
+    def trained_weights():
+        return weights(trained(env_id, total_timesteps=2048, vectorization="sync").policy)
+
+    usual = trained_weights()
+    monkeypatch.setattr(kronecker, "TABULAR_INPUT_DAMPING", kronecker.INPUT_DAMPING)
+    assert np.array_equal(trained_weights(), usual) == (env_id == "CartPole-v1")

@@ -5,6 +5,7 @@ with respect to the layer's output. The layer's block of the Fisher matrix is E[
 K-FAC approximates it by E[ggᵀ] ⊗ E[xxᵀ]. Solving with that takes one small solve per factor.
 """
 
+from collections.abc import Sequence
 from itertools import batched, pairwise
 from typing import NamedTuple
 
@@ -12,13 +13,13 @@ import torch
 from torch import Tensor
 
 from vecpg.engines.interface import LayerSignals
-from vecpg.policy.networks import MLP
 from vecpg.system.distributed import ProcessGroup
 
 # Added to each factor's diagonal, as a multiple of that diagonal's mean.
 INPUT_DAMPING, GRAD_DAMPING = 0.1, 2.0
-# Without continuous actions. With less, the noise in a rare state soon fixes its choice for good.
-DISCRETE_INPUT_DAMPING = 1.0
+# Where observations and actions are all discrete, a rare state has weights of its own. With less
+# damping, its noise soon fixes its choice for good.
+TABULAR_INPUT_DAMPING = 1.0
 DECAY = 0.7  # the weight of the past, at each update of the factors
 
 # A factor keeps only diagonal blocks of this size, so that its cost grows linearly with its width.
@@ -39,13 +40,17 @@ class KroneckerFactors:
     `sums` holds all their entries and, last, the number of samples, which decays with them.
     """
 
-    def __init__(self, actor: MLP, device: torch.device, process_group: ProcessGroup) -> None:
-        widths = [
-            width for inputs, outputs in pairwise(actor.sizes) for width in (inputs + 1, outputs)
-        ]
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        is_tabular: bool,
+        device: torch.device,
+        process_group: ProcessGroup,
+    ) -> None:
+        widths = [width for inputs, outputs in pairwise(sizes) for width in (inputs + 1, outputs)]
         self.sums, self._factors = _zero_factors(widths, device)
         self._new_sums, self._new_factors = _zero_factors(widths, device)
-        self._input_damping = DISCRETE_INPUT_DAMPING if actor.log_std is None else INPUT_DAMPING
+        self._input_damping = TABULAR_INPUT_DAMPING if is_tabular else INPUT_DAMPING
         self._process_group = process_group
         self._inverses: list[LayerFactors] = []
 

@@ -71,7 +71,8 @@ class NaturalStep:
         assert isinstance(policy.actor, MLP)
         self._policy, self._actor = policy, policy.actor
         self._device, self._cores, self._process_group = device, cores, process_group
-        self._factors = KroneckerFactors(policy.actor, device, process_group)
+        is_tabular = policy.actor.log_std is None and not policy.observation_codec.normalised.any()
+        self._factors = KroneckerFactors(policy.actor.sizes, is_tabular, device, process_group)
         self._gradient = _ActorVector(policy.actor, device)
         self._direction = _ActorVector(policy.actor, device)
         self._velocity = _ActorVector(policy.actor, device)
