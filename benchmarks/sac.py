@@ -14,9 +14,9 @@ from benchmarks.harness import (
     run_side,
     thread_counts,
 )
+from benchmarks.learning.tasks import FIRST_SEED
 from vecpg.runs.folder import read_summary
 
-FIRST_SEED = 100  # tuning used seeds below 40
 SAC_STEPS = 1_000_000
 
 

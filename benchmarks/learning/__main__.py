@@ -11,12 +11,11 @@ from scipy import stats
 
 import vecpg
 from benchmarks.harness import Result, in_parallel, print_header, print_machine, print_row, run_side
-from benchmarks.learning.tasks import METHODS, SUITES, Task
+from benchmarks.learning.tasks import FIRST_SEED, METHODS, SUITES, Task
 from vecpg.runs.folder import read_metrics, read_summary
 from vecpg.runs.plotting.aggregate import curve
 from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, style_axes
 
-FIRST_SEED = 100  # tuning used seeds below 40
 RETURN = "charts/episodic_return"
 
 

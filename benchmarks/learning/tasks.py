@@ -22,6 +22,7 @@ class Task(NamedTuple):
         return self.mark() if callable(self.mark) else self.mark
 
 
+FIRST_SEED = 100  # tuning used seeds below 40
 _HERE = "benchmarks.learning"
 
 SUITES = {

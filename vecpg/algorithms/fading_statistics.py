@@ -12,7 +12,7 @@ import torch
 from vecpg.engines.torch.placement import on_device
 from vecpg.policy.networks import MLP
 from vecpg.policy.policy import Policy
-from vecpg.system.files import require_valid
+from vecpg.system.files import finite_floats
 
 # After this many rollouts, each displaces earlier samples by this fraction of its size. A sample's
 # weight then grows with the cube of its time, and the statistics still settle.
@@ -46,7 +46,7 @@ class FadingStatistics:
         counts[counts > _ROLLOUTS_BEFORE_FADING * num_samples] -= DISPLACED * num_samples
 
         (old_mean, old_scale), (mean, scale) = old_transform, self.transform()
-        has_varied = old_scale != 1
+        has_varied = old_scale != 1  # the normaliser leaves a constant feature unscaled
         np.maximum(self._widest_std, has_varied / old_scale, out=self._widest_std)
         widening = old_scale / scale
         is_followed = (1 / scale < self._widest_std) & (widening < _MAX_WIDENING)
@@ -63,7 +63,5 @@ class FadingStatistics:
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         """A run at a fixed learning rate has no such state."""
-        stored = arrays.get(_STATE_KEY, self._widest_std).astype(np.float32)
-        is_valid = stored.shape == self._widest_std.shape and bool(np.isfinite(stored).all())
-        require_valid(is_valid, "the widest spread of its observations")
-        self._widest_std = stored
+        stored, shape = arrays.get(_STATE_KEY, self._widest_std), self._widest_std.shape
+        self._widest_std = finite_floats(stored, shape, "the widest spread of its observations")

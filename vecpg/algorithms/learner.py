@@ -44,6 +44,9 @@ from vecpg.system.files import Archive, are_counts, are_finite_numbers, require_
 from vecpg.system.gpus import checked_device
 
 _ROWS_TO_REPORT = 256  # that measure an update's KL, where it does not set the step
+_MAX_ROWS_TO_STEER_BY = 4096
+# A natural step of a greater KL is long. It needs a Fisher matrix from many and fresh samples.
+LONG_STEP_KL = 0.012
 
 
 class _Update(NamedTuple):
@@ -318,9 +321,13 @@ class Learner:
         backend, buffer, batch, variances, progress, limit_std = update
         rows: Any = backend.sequence_starts(buffer, 1)
         self.step_size = schedules.target_kl(progress)
-        sample_rows = self._planner.sample(rows, _rows_to_steer_by(len(rows)))
+        is_long = config.target_kl > LONG_STEP_KL
+        num_rows = _MAX_ROWS_TO_STEER_BY if is_long else _rows_to_steer_by(len(rows))
+        sample_rows = self._planner.sample(rows, num_rows)
         variance = variances.advantages if config.anneal_lr else None
-        move = Move(self.gradient_steps, rows, sample_rows, self.step_size, variance, limit_std)
+        move = Move(
+            self.gradient_steps, is_long, rows, sample_rows, self.step_size, variance, limit_std
+        )
         actor: ActorStep = partial(step.take, batch, move)
         critic_steps = config.critic_epochs, config.critic_minibatches
         totals: Any = 0
@@ -376,7 +383,7 @@ class Learner:
 
 def _rows_to_steer_by(rollout_rows: int) -> int:
     """How many rows measure the KL and the Fisher matrix. All of them would cost too much."""
-    return min(max(rollout_rows // 4, 512), 4096)
+    return min(max(rollout_rows // 4, 512), _MAX_ROWS_TO_STEER_BY)
 
 
 def _no_step(_: ActorPasses) -> None:

@@ -17,7 +17,7 @@ from vecpg.policy.distribution import ActorOutputs
 from vecpg.policy.networks import MLP, torch_threads
 from vecpg.policy.policy import Policy
 from vecpg.system.distributed import ProcessGroup
-from vecpg.system.files import require_valid
+from vecpg.system.files import finite_floats
 from vecpg.system.splitting import threads_for
 
 MOMENTUM = 0.5
@@ -30,7 +30,7 @@ _MIN_QUIET_KL = 1 / 30  # as a fraction of the target
 _VARIANCE_DECAY = 0.95
 _MAX_VARIANCE_RISE = 1e4  # so that one freak reward is soon forgotten
 
-# The Fisher matrix soon changes slowly, and is then measured only at every few steps.
+# Under short steps the Fisher matrix soon changes slowly, and is measured only at every few.
 _EARLY_STEPS, _FISHER_PERIOD = 16, 4
 _LOG_STD_FISHER = 2.0  # exact, for a Gaussian
 _MAX_TRIALS, _TRIALS_ON_A_DEVICE = 10, 4
@@ -45,6 +45,7 @@ class Move(NamedTuple):
     """What one step is to do. For a batch of tensors, the rows are tensors too."""
 
     earlier_steps: int
+    is_long: bool  # then the Fisher matrix of earlier steps is out of date
     rows: RowIndices  # for the gradient
     sample_rows: RowIndices  # on which the Fisher matrix and the KL are measured
     target_kl: float
@@ -87,7 +88,7 @@ class NaturalStep:
         with torch_threads(threads), torch.no_grad():
             sample = self._sample(batch, move.sample_rows)
             is_due = move.earlier_steps < _EARLY_STEPS or move.earlier_steps % _FISHER_PERIOD == 0
-            if is_due or self._is_new:
+            if is_due or move.is_long or self._is_new:
                 self._factors.update(passes.layer_signals(sample.rows), sample.valid)
                 self._is_new = False
             passes.sum_gradients(move.rows)
@@ -103,9 +104,7 @@ class NaturalStep:
         if arrays.keys().isdisjoint(self._state()):
             return
         for key, tensor in self._state().items():
-            stored = arrays[key].astype(np.float32)
-            is_valid = stored.shape == tensor.shape and bool(np.isfinite(stored).all())
-            require_valid(is_valid, "the natural step's state")
+            stored = finite_floats(arrays[key], tensor.shape, "the natural step's state")
             tensor.copy_(torch.as_tensor(stored))
         self._factors.forget_inverses()
         self._is_new = not arrays["natural/factors"].any()

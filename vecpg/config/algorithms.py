@@ -21,7 +21,7 @@ class Recipe(NamedTuple):
     defaults: Mapping[str, float]
     discrete_defaults: Mapping[str, float] = {}  # if no action is continuous
     # Otherwise these, each from its number of action dimensions on. Later ones win.
-    continuous_defaults: Mapping[int, Mapping[str, float]] = {}
+    continuous_defaults: Mapping[int, Mapping[str, object]] = {}
     image_defaults: Mapping[str, float] = {}
     # The target KL for each action dimension. With one, the rollout and the networks' width also
     # follow the sizes of the spaces.
@@ -40,9 +40,10 @@ def _learning_rates(rate: float) -> dict[str, float]:
     return {"learning_rate": rate, "critic_learning_rate": rate}
 
 
-_STD = {"initial_std": 0.5, "min_std": 0.2}
+WIDE_NETWORKS = {"hidden_sizes": (128, 128)}
+_STD_WITH_FLOOR = {"initial_std": 0.5, "min_std": 0.2}
 # Many actions make returns noisy, so advantages lean on a short horizon and a steady critic.
-_MANY_ACTIONS = {"initial_std": 0.4, "gamma": 0.99, "critic_learning_rate": 1e-3}
+_FOR_MANY_ACTIONS = {"initial_std": 0.4, "gamma": 0.99, "critic_learning_rate": 1e-3}
 _NATURAL = Recipe(
     RolloutShape(1024, 64, min_updates=240, minibatch_size=256, max_minibatches=32),
     defaults={"gamma": 0.995, "critic_epochs": 6},
@@ -53,7 +54,7 @@ _NATURAL = Recipe(
         "final_ent_coef": 0.0,
         "ent_fraction": 0.4,
     },
-    continuous_defaults={1: _STD, 8: _MANY_ACTIONS},
+    continuous_defaults={1: _STD_WITH_FLOOR, 4: WIDE_NETWORKS, 8: _FOR_MANY_ACTIONS},
     kl_per_dimension=0.005,
     kl_per_choice=0.003,  # with more, a policy turns deterministic before it finds a rare reward
 )
@@ -82,8 +83,9 @@ ALGORITHMS = {
             "natural": _NATURAL._replace(
                 defaults={**_NATURAL.defaults, "gae_lambda": 0.95},
                 continuous_defaults={
-                    1: {**_STD, "gae_lambda": 0.9},
-                    8: {**_MANY_ACTIONS, "gae_lambda": 0.85},
+                    1: {**_STD_WITH_FLOOR, "gae_lambda": 0.9},
+                    4: WIDE_NETWORKS,
+                    8: {**_FOR_MANY_ACTIONS, "gae_lambda": 0.85},
                 },
             ),
             "adam": Recipe(
@@ -107,9 +109,9 @@ ALGORITHMS = {
                     "update_epochs": 10,
                 },
                 continuous_defaults={
-                    1: _STD,
+                    1: _STD_WITH_FLOOR,
                     4: {"gae_lambda": 0.9, "critic_learning_rate": 2e-3},
-                    8: {**_MANY_ACTIONS, "gae_lambda": 0.85},
+                    8: {**_FOR_MANY_ACTIONS, "gae_lambda": 0.85},
                 },
                 image_defaults={
                     **_learning_rates(2.5e-4),

@@ -12,7 +12,7 @@ from functools import cache, partial
 from importlib import resources
 from typing import Any
 
-from vecpg.config.algorithms import ALGORITHMS, Recipe, RolloutShape
+from vecpg.config.algorithms import ALGORITHMS, WIDE_NETWORKS, Recipe, RolloutShape
 from vecpg.config.devices import best_device, choose_engine
 from vecpg.config.method import with_method
 from vecpg.config.options import Config, check_options
@@ -32,9 +32,9 @@ _CHOSEN_BY_USER = Origin.CALLER, Origin.FILE
 
 # From this many action dimensions on, much of a step only fits the rollout's noise, and the target
 # KL doubles to allow for that.
-_MANY_ACTIONS = 16
+_DIMENSIONS_TO_DOUBLE_KL = 16
 _MAX_TARGET_KL = 0.3
-_WIDE_INPUT, _WIDE_SIZES = 100, (128, 128)  # from this many features on, the networks are wider
+_WIDE_INPUT = 100  # from this many features on, the networks are wider
 _MIN_HORIZON = 50  # steps
 
 
@@ -81,7 +81,7 @@ def _defaults_for(recipe: Recipe, traits: JobTraits) -> dict[str, Any]:
     if traits.images:
         defaults |= recipe.image_defaults
     if recipe.kl_per_dimension and traits.observation_size >= _WIDE_INPUT:
-        defaults["hidden_sizes"] = _WIDE_SIZES
+        defaults |= WIDE_NETWORKS
     if recipe.kl_per_dimension and traits.time_limit:
         # A horizon beyond the time limit adds little but noise to the values.
         gamma = round(1 - 1 / max(traits.time_limit, _MIN_HORIZON), 3)
@@ -133,9 +133,9 @@ def _for_rollout_size(config: Config, recipe: Recipe, traits: JobTraits, size: f
     """A larger rollout bears a longer step, and needs fewer epochs. The best `size` is 1."""
     origins = config.origins
     if "target_kl" not in origins and origins.get("learning_rate") not in _CHOSEN_BY_USER:
-        kl_of_one = recipe.kl_per_dimension if traits.continuous else recipe.kl_per_choice
-        target_kl = kl_of_one * traits.action_dimensions * math.sqrt(size)
-        if traits.action_dimensions >= _MANY_ACTIONS:
+        kl_per_dimension = recipe.kl_per_dimension if traits.continuous else recipe.kl_per_choice
+        target_kl = kl_per_dimension * traits.action_dimensions * math.sqrt(size)
+        if traits.action_dimensions >= _DIMENSIONS_TO_DOUBLE_KL:
             target_kl *= 2
         config = replace(config, target_kl=float(f"{min(target_kl, _MAX_TARGET_KL):.2g}"))
     if origins.get("critic_epochs") is Origin.DEFAULT and size > 1:

@@ -205,7 +205,7 @@ class Config:
     hidden_sizes: tuple[int, ...] = _option(
         "network", Role.POLICY,
         (64, 64), _SIZES,
-        "units in each hidden layer (default: 64 64, or 128 128 for 100 features or more)")
+        "units in each hidden layer (default: 64 64, or 128 128 for large spaces)")
     critic_hidden_sizes: tuple[int, ...] | None = _option(
         "network", Role.POLICY,
         None, _SIZES, "the same for the critic (default: as --hidden-sizes)")

@@ -104,6 +104,15 @@ def require_valid(is_valid: object, what: str) -> None:
         raise ValueError(f"{what} failed validation")
 
 
+def finite_floats(stored: np.ndarray, shape: tuple[int, ...], what: str) -> np.ndarray:
+    """A file's array as float32. Like `require_valid`, it raises unless that is finite and fits."""
+    import numpy as np
+
+    floats = stored.astype(np.float32)
+    require_valid(floats.shape == shape and np.isfinite(floats).all(), what)
+    return floats
+
+
 def are_counts(*values: object) -> bool:
     """Whether all are ints, not negative, and far from overflowing an int64."""
     return all(type(value) is int and 0 <= value < 2**62 for value in values)
