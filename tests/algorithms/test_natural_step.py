@@ -170,6 +170,19 @@ def test_the_kl_comes_out_as_asked_and_is_reported(kind, path, target, pay):
         assert losses.approx_kl == pytest.approx(job.kl_from(old_actor), rel=0.01)
 
 
+@pytest.mark.parametrize(("target", "samples"), [(0.01, 512), (0.02, 2047)])
+def test_a_long_step_measures_the_fisher_matrix_each_time_on_all_samples(target, samples):
+    job = Job(ACTIONS["continuous"], "compiled", rows=2048, target_kl=target)
+    counts = [0.0]
+    for earlier_steps in 0, 101:
+        job.learner.gradient_steps = earlier_steps
+        job.collect()
+        job.update()
+        counts.append(job.learner.state().arrays["natural/factors"][-1])
+    assert counts[1] == pytest.approx(samples, abs=1)
+    assert (counts[2] > counts[1]) == (target == 0.02)
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_large_rollout_of_wide_observations_is_measured_in_part(engine):
     job = Job(ACTIONS["continuous"], engine, rows=4096, features=1100, target_kl=0.01)
@@ -249,6 +262,23 @@ def test_nothing_to_learn_leaves_the_actor_where_it_is(actions, engine):
     run = trained(Idle, vectorization="sync", **options)
     assert run.config.optimizer == "natural"
     assert run.policy.actor.is_new and not run.policy.actor.head.bias.any()
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(("algo", "min_std"), [("a2c", 0.1), ("a2c", 5), ("ppo", 0.1)])
+def test_the_floor_of_an_unbounded_action_follows_its_size(algo, min_std, path):
+    bounds = np.float32([np.inf, np.inf, 1])
+    actions = Tuple([Discrete(2), Box(-bounds, bounds)])
+    job = Job(actions, path, algo=algo, min_std=min_std, target_kl=1e-4)
+    actor = job.policy.actor
+    actor.log_std.data[:], actor.head.weight.data[:] = np.log(0.01), 0
+    actor.head.bias.data[2:] = torch.tensor([-50, 0.5, 50])
+    job.collect()
+    job.buffer.actions[0, -1, 1:] = 1e6  # filler
+    job.update()
+    large, small, bounded = actor.log_std.detach().exp().tolist()
+    assert large == pytest.approx(50 * min(min_std, 0.2), rel=0.01)
+    assert small < 0.011 and bounded < 0.011
 
 
 @pytest.mark.parametrize("algo", ["a2c", "ppo"])

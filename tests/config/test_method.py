@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from helpers import ROOT, trained, trainer
 from torch import nn
 from toy_envs import Bandit
@@ -73,6 +73,27 @@ def test_more_actions_get_larger_rollouts_longer_steps_and_less_noise(algo):
     few, many = (config_for(Box(-1, 1, (size,)), algo=algo) for size in (1, 17))
     assert many.num_steps > few.num_steps and many.target_kl > few.target_kl
     assert many.initial_std < few.initial_std
+
+
+@pytest.mark.parametrize(
+    ("actions", "samples", "target_kl", "gamma", "gae_lambda", "width"),
+    [
+        (Discrete(5), 1024, 0.003, 0.995, 0.95, 64),
+        (MultiDiscrete([2] * 8), 2048, 0.024, 0.995, 0.95, 64),
+        (Box(-1, 1, (3,)), 1024, 0.015, 0.995, 0.9, 64),
+        (Box(-1, 1, (4,)), 2048, 0.02, 0.995, 0.9, 128),
+        (Box(-1, 1, (8,)), 2048, 0.04, 0.99, 0.85, 128),
+        (Box(-1, 1, (16,)), 4096, 0.16, 0.99, 0.85, 128),
+        (Box(-1, 1, (64,)), 8192, 0.3, 0.99, 0.85, 128),
+    ],
+)
+def test_the_defaults_are_those_of_the_manual(
+    actions, samples, target_kl, gamma, gae_lambda, width
+):
+    config = config_for(actions)
+    assert (config.num_envs * config.num_steps, config.target_kl) == (samples, target_kl)
+    assert (config.gamma, config.gae_lambda) == (gamma, gae_lambda)
+    assert config.hidden_sizes == (width, width)
 
 
 @pytest.mark.parametrize(("limit", "gamma"), [(3, 0.98), (50, 0.98), (100, 0.99), (5000, 0.995)])

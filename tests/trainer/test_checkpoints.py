@@ -148,6 +148,22 @@ def test_fine_tuning_takes_the_weights_and_nothing_else():
         trainer("CartPole-v1", init_from=RUN)
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, [0.2, 0.7]), ({"initial_std": 0.1}, [0.1, 0.7]), ({"min_std": 0}, [0.01, 0.7])],
+)
+def test_fine_tuning_starts_with_enough_noise_to_learn(options, expected):
+    def env():
+        return gym.wrappers.TransformAction(gym.make("Pendulum-v1"), lambda a: a[:1], actions)
+
+    actions = gym.spaces.Box(-1, 1, (2,))
+    policy = vecpg.Policy(env().observation_space, actions)
+    policy.actor.log_std.data[:] = torch.tensor([0.01, 0.7]).log()
+    vecpg.save(policy, "policy.npz")
+    with trainer(env, init_from="policy.npz", **options) as run:
+        assert run.policy.actor.log_std.exp().tolist() == pytest.approx(expected)
+
+
 def test_two_processes_cannot_write_one_run():
     with trainer(probe, run_dir=RUN, total_timesteps=9):
         code = "import toy_envs, vecpg; vecpg.train(toy_envs.probe, resume='run')"

@@ -133,7 +133,7 @@ class Learner:
         if config.optimizer == "natural":
             self._natural_step = NaturalStep(policy, policy.device, config.cores, process_group)
         self._schedules = Schedules(config)
-        self._std_limits = StdLimits(policy)
+        self._std_limits = StdLimits(policy, process_group)
         self._normalises = config.norm_obs and bool(policy.observation_codec.normalised.any())
         self._fading = None
         is_plain_mlp = not traits_of(policy, None).beyond_mlps(config.memory)
@@ -181,12 +181,13 @@ class Learner:
             actions, log_probs = flat(buffer.actions), buffer.log_probs.reshape(-1)
             valid = buffer.valid.reshape(-1)
             batch = Batch(observations, actions, log_probs, advantages, targets, valid)
-            limit_std = self._std_limits.for_update(self._schedules.min_std(progress))
-            update = _Update(backend, buffer, batch, variances, progress, limit_std)
+            std_limits = self._std_limits.for_update(self._schedules.min_std(progress), batch)
+            update = _Update(backend, buffer, batch, variances, progress, std_limits.apply)
             if self._natural_step:
                 totals = self._train_naturally(self._natural_step, update)
             else:
                 totals = self._train_with_adam(update)
+            std_limits.widen()
 
             # Observation statistics change last: the update had to see the inputs that acting saw.
             old_transform = None

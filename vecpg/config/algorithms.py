@@ -23,10 +23,13 @@ class Recipe(NamedTuple):
     # Otherwise these, each from its number of action dimensions on. Later ones win.
     continuous_defaults: Mapping[int, Mapping[str, object]] = {}
     image_defaults: Mapping[str, float] = {}
-    # The target KL for each action dimension. With one, the rollout and the networks' width also
-    # follow the sizes of the spaces.
-    kl_per_dimension: float = 0.0
+    kl_per_dimension: float = 0.0  # the target KL for each action dimension
     kl_per_choice: float = 0.0  # instead, if no action is continuous
+
+    @property
+    def follows_the_env(self) -> bool:
+        """Whether its rollout, width and horizon do. Those at a set rate are the same for all."""
+        return self.kl_per_dimension > 0
 
 
 class Algorithm(NamedTuple):

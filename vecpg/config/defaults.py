@@ -17,7 +17,7 @@ from vecpg.config.devices import best_device, choose_engine
 from vecpg.config.method import with_method
 from vecpg.config.options import Config, check_options
 from vecpg.config.origins import Origin, Settings
-from vecpg.config.traits import JobTraits
+from vecpg.config.traits import NO_TRAITS, JobTraits
 from vecpg.errors import InputError
 from vecpg.system.distributed import SINGLE_PROCESS, ProcessGroup, local_rank, world_size
 from vecpg.system.machine import usable_cores
@@ -25,7 +25,6 @@ from vecpg.system.machine import usable_cores
 DEFAULT_TIMESTEPS = 1_000_000
 _MIN_STEPS = 16  # per env in a rollout
 _WHOLE_EPISODE_STEPS = 60_000  # per env, by default: a few hundred episodes, and so updates
-_NO_TRAITS = JobTraits()
 _MIN_NATURAL_STEPS = 100  # in a run
 _MAX_ROLLOUT_FACTOR = 8
 _CHOSEN_BY_USER = Origin.CALLER, Origin.FILE
@@ -40,7 +39,7 @@ _MIN_HORIZON = 50  # steps
 
 def resolve(
     options: Mapping[str, object],
-    traits: JobTraits = _NO_TRAITS,
+    traits: JobTraits = NO_TRAITS,
     process_group: ProcessGroup = SINGLE_PROCESS,
 ) -> Config:
     """Check the options, alone and together, and fill in the rest.
@@ -80,9 +79,9 @@ def _defaults_for(recipe: Recipe, traits: JobTraits) -> dict[str, Any]:
             defaults |= changes
     if traits.images:
         defaults |= recipe.image_defaults
-    if recipe.kl_per_dimension and traits.observation_size >= _WIDE_INPUT:
+    if recipe.follows_the_env and traits.observation_size >= _WIDE_INPUT:
         defaults |= WIDE_NETWORKS
-    if recipe.kl_per_dimension and traits.time_limit:
+    if recipe.follows_the_env and traits.time_limit:
         # A horizon beyond the time limit adds little but noise to the values.
         gamma = round(1 - 1 / max(traits.time_limit, _MIN_HORIZON), 3)
         defaults["gamma"] = min(gamma, defaults["gamma"])
@@ -145,7 +144,7 @@ def _for_rollout_size(config: Config, recipe: Recipe, traits: JobTraits, size: f
 
 def _best_samples(recipe: Recipe, traits: JobTraits) -> int:
     """Per rollout. They double for each factor of four in action dimensions, which add noise."""
-    if not recipe.kl_per_dimension:
+    if not recipe.follows_the_env:
         return recipe.shape.samples
     doublings = int(math.log2(max(traits.action_dimensions, 1)) / 2)
     return recipe.shape.samples * min(1 << doublings, _MAX_ROLLOUT_FACTOR)

@@ -8,15 +8,14 @@ from vecpg.config.algorithms import (
 )
 from vecpg.config.options import OPTIONS, Config, flag
 from vecpg.config.origins import Origin, Settings
-from vecpg.config.traits import JobTraits
+from vecpg.config.traits import NO_TRAITS, JobTraits
 from vecpg.errors import InputError
 
-_NO_TRAITS = JobTraits()
 # Under `auto` these name an algorithm, whatever else is given.
 _IMPLIED_ALGOS = dict.fromkeys(("baseline", "whole_episodes", "critic_minibatches"), "reinforce")
 
 
-def with_method(given: Settings, traits: JobTraits = _NO_TRAITS) -> Settings:
+def with_method(given: Settings, traits: JobTraits = NO_TRAITS) -> Settings:
     """Replace `auto` as the algorithm and as the optimiser, and check the options against them."""
     obstacle = traits.beyond_mlps(given.get("memory", Config.memory))
     if given.get("algo", "auto") == "auto":
@@ -69,7 +68,7 @@ def _refuse_ignored(given: Settings, traits: JobTraits) -> None:
         if traits.steps_together and given.get(name, 1) > 1:
             raise InputError(
                 "with shared weights or an extra loss, the critic steps together with the actor. "
-                f"Leave out {flag(name)}, or use --algo ppo."
+                f"Leave out {flag(name)}. With --algo ppo, both take many steps."
             )
     if given.get("eval_episodes") == 0 and given.keys() & {"eval_every", "target_return"}:
         raise InputError("--eval-every and --target-return need --eval-episodes of 1 or more")

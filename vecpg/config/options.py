@@ -141,7 +141,9 @@ class Config:
         3e-3, _RATE, "the actor's Adam step size; with --target-kl, its first")
     critic_learning_rate: float = _option(
         "algorithm", Role.LEARNER | Role.RESUMABLE,
-        3e-3, _RATE, "the critic's Adam step size")
+        3e-3, _RATE,
+        "the critic's Adam step size (default: 0.001 to 0.003, by the method and the actions; less "
+        "with images)")
     anneal_lr: bool = _option(
         "algorithm", Role.LEARNER,
         True, SWITCH, "lower the step sizes, --target-kl and --min-std linearly to 0 over the run")
@@ -183,7 +185,7 @@ class Config:
         "reinforce and a2c with Adam)")
     max_grad_norm: float = _option(
         "algorithm", Role.LEARNER,
-        0.5, number(0, above=True), "the limit on each network's gradient norm")
+        0.5, number(0, above=True), "the limit on each network's gradient norm, under Adam")
     clip_rewards: bool = _option(
         "algorithm", Role.LEARNER,
         False, SWITCH,

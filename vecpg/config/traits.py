@@ -23,3 +23,6 @@ class JobTraits(NamedTuple):
         if self.user_code or self.images:
             return self.user_code or "images"
         return "memory" if self.memory or memory != "none" else None
+
+
+NO_TRAITS = JobTraits()

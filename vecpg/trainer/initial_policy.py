@@ -1,5 +1,6 @@
 """The policy that a run starts from: a new one, or that of `--init-from`."""
 
+import math
 from functools import partial
 from pathlib import Path
 
@@ -67,6 +68,13 @@ def load_initial_weights(policy: Policy, path: Path, process_group: ProcessGroup
     file = policy_file((same_seed or seeds or [path])[0])
     archive = process_group.on_rank_zero(partial(read_archive, file))
     restore(policy, archive, file, is_same_task=False)
+
+
+def restore_exploration(policy: Policy, min_std: float) -> None:
+    """A finished run leaves too little noise to learn anything new."""
+    log_std = policy.actor.log_std
+    if log_std is not None and min_std:
+        log_std.data.clamp_(min=math.log(min_std))
 
 
 def with_its_normalisation(settings: Settings, policy: Policy) -> Settings:

@@ -34,7 +34,12 @@ from vecpg.system.distributed import ProcessGroup, local_rank
 from vecpg.system.gpus import checked_device, gpu_count
 from vecpg.system.run_files import CHECKPOINT_FILE
 from vecpg.trainer.envs import TrainingEnvs
-from vecpg.trainer.initial_policy import load_initial_weights, new_policy, with_its_normalisation
+from vecpg.trainer.initial_policy import (
+    load_initial_weights,
+    new_policy,
+    restore_exploration,
+    with_its_normalisation,
+)
 from vecpg.trainer.job import Job
 
 # Whole episodes with a longer time limit are collected in pieces, for as long as they last.
@@ -92,6 +97,8 @@ def set_up(job: Job, caller_runs_between_reports: bool) -> Setup:
         sampling = envs.config.in_effect().only(options_with(Role.SAMPLING))
         settings = settings.without(options_with(Role.SAMPLING)).overridden_by(sampling)
         config = _fit_rollout(resolve(settings, traits, process_group), time_limit)
+        if config.init_from and not is_resumed:
+            restore_exploration(policy, min(config.min_std, config.initial_std))
         on_error.pop_all()
     return Setup(
         config,
