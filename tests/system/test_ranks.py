@@ -42,6 +42,14 @@ def weights_and_losses(algo, engine, columns, process_group):
     return [*weights(policy), *(loss for loss in losses if loss is not None)]
 
 
+def std_after_unbounded_actions(size, process_group):
+    policy = vecpg.Policy(Box(-9, 9, (3,)), Box(0, np.inf, (1,)))
+    buffer = vecpg.RolloutBuffer.for_policy(policy, 2, 4)
+    buffer.actions[...], buffer.valid[...], buffer.terminated[...] = size, True, True
+    vecpg.Learner(policy, process_group=process_group, cores=1).update(buffer)
+    return policy.actor.log_std.exp().item()
+
+
 def run_as_a_rank():
     process_group, results = join_process_group(), {}
     columns = slice(4 * process_group.rank, 4 * process_group.rank + 4)
@@ -52,6 +60,7 @@ def run_as_a_rank():
     for total in (40_000, 90_000):
         run = trained("CartPole-v1", run_dir="run", resume=True, total_timesteps=total, **options)
     results |= {"run": weights(run.policy), "observations": run.buffer.observations[-1].ravel()}
+    results["std"] = std_after_unbounded_actions([10, 70][process_group.rank], process_group)
     np.savez(f"rank-{process_group.rank}.npz", **results)
 
 
@@ -60,6 +69,7 @@ def test_two_ranks_make_one_update_and_one_run():
     assert result.returncode == 0, result.stderr
     first, second = (dict(np.load(f"rank-{rank}.npz")) for rank in range(2))
     assert not np.array_equal(first.pop("observations"), second["observations"])
+    assert first.pop("std") == second["std"] == pytest.approx(0.2 * np.sqrt((10**2 + 70**2) / 2))
     for name in first:
         assert np.array_equal(first[name], second[name]), name
         if name != "run":
