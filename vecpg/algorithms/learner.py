@@ -46,7 +46,7 @@ from vecpg.system.gpus import checked_device
 _ROWS_TO_REPORT = 256  # that measure an update's KL, where it does not set the step
 _MAX_ROWS_TO_STEER_BY = 4096
 # A natural step of a greater KL is long. It needs a Fisher matrix from many and fresh samples.
-LONG_STEP_KL = 0.012
+_LONG_STEP_KL = 0.012
 
 
 class _Update(NamedTuple):
@@ -322,7 +322,7 @@ class Learner:
         backend, buffer, batch, variances, progress, limit_std = update
         rows: Any = backend.sequence_starts(buffer, 1)
         self.step_size = schedules.target_kl(progress)
-        is_long = config.target_kl > LONG_STEP_KL
+        is_long = config.target_kl > _LONG_STEP_KL
         num_rows = _MAX_ROWS_TO_STEER_BY if is_long else _rows_to_steer_by(len(rows))
         sample_rows = self._planner.sample(rows, num_rows)
         variance = variances.advantages if config.anneal_lr else None
