@@ -30,7 +30,7 @@ _MIN_QUIET_KL = 1 / 30  # as a fraction of the target
 _VARIANCE_DECAY = 0.95
 _MAX_VARIANCE_RISE = 1e4  # so that one freak reward is soon forgotten
 
-# Under short steps the Fisher matrix soon changes slowly, and is measured only at every few.
+# Short steps change the Fisher matrix little, so after the early ones only every fourth renews it.
 _EARLY_STEPS, _FISHER_PERIOD = 16, 4
 _LOG_STD_FISHER = 2.0  # exact, for a Gaussian
 _MAX_TRIALS, _TRIALS_ON_A_DEVICE = 10, 4

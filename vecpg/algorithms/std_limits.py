@@ -28,12 +28,12 @@ class UpdateLimits(NamedTuple):
     relative_floor: Tensor | None = None
 
     def apply(self) -> None:
-        """Stop a fall or a rise. This moves no standard deviation that the update has not moved."""
+        """Clamp what the update has changed. The floor is never above the value before it."""
         if self.log_std is not None:
             self.log_std.data.clamp_(self.floor, self.ceiling)
 
     def widen(self) -> None:
-        """Raise the noise of actions that have outgrown it."""
+        """Raise each unbounded action's standard deviation to its relative floor."""
         if self.log_std is not None and self.relative_floor is not None:
             self.log_std.data.clamp_(self.relative_floor, self.ceiling)
 

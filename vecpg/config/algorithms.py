@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
 
     @property
     def follows_the_env(self) -> bool:
-        """Whether its rollout, width and horizon do. Those at a set rate are the same for all."""
+        """Whether the rollout's size, the networks' width and gamma depend on the env."""
         return self.kl_per_dimension > 0
 
 
