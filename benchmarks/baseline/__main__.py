@@ -10,7 +10,8 @@ from benchmarks.harness import in_parallel, print_machine, run_side, scratch_tra
 from benchmarks.sides.race import MAX_STEPS
 
 STAGES = [2_000, 8_000, 16_000, 32_000, 100_000, 500_000]
-ENVS = {"CartPole-v1": 1_000_000, "Acrobot-v1": 1_000_000, "Pendulum-v1": 1_000_000}
+ENVS = ["CartPole-v1", "Acrobot-v1", "Pendulum-v1"]
+STEPS = 1_000_000
 # By name: vecpg's options, or None for the tutorial in plain torch on gymnasium's env.
 RACERS = {
     figures.TUTORIAL: None,
@@ -34,19 +35,20 @@ def gradient_variance(quick: bool) -> Any:
     return {"stages": stages, "seeds": in_parallel(variance.through_training, tasks)}
 
 
-def learning_curve(env_id: str, baseline: str, seed: int, steps: int) -> dict[str, Any]:
-    options = {"baseline": baseline, "seed": seed, "total_timesteps": steps, "cores": 1}
-    with scratch_trainer(env_id, report_steps=1, preset=False, **options) as trainer:
+def learning_curve(env_id: str, options: dict[str, Any], steps: int) -> dict[str, Any]:
+    with scratch_trainer(
+        env_id, total_timesteps=steps, cores=1, report_steps=1, preset=False, **options
+    ) as trainer:
         reports = [report for report in trainer if report.episodic_return is not None]
     points = [(report.steps, report.episodic_return) for report in reports]
-    return {"env": env_id, "baseline": baseline, "points": points, "return": trainer.evaluation}
+    return {"env": env_id, **options, "points": points, "return": trainer.evaluation}
 
 
 def learning_curves(quick: bool) -> Any:
     tasks = [
-        (env_id, baseline, seed, steps // (30 if quick else 1))
-        for env_id, steps in ENVS.items()
-        for baseline in ("value", "none")
+        (env_id, {**method, "seed": seed}, STEPS // (30 if quick else 1))
+        for env_id in ENVS
+        for method in figures.METHODS
         for seed in range(2 if quick else 10)
     ]
     return in_parallel(learning_curve, tasks)

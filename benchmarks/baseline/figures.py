@@ -13,6 +13,11 @@ from vecpg.runs.plotting.aggregate import curve, estimate
 from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, style_axes
 
 TUTORIAL = "tutorial recipe"
+METHODS = [
+    {"optimizer": optimizer, "baseline": baseline}
+    for optimizer in ("natural", "adam")
+    for baseline in ("value", "none")
+]
 _VARIANCES = {"step_variance": "one step", "episode_variance": "one episode"}
 
 
@@ -71,17 +76,18 @@ def show_variance(results: dict[str, Any]) -> Figure:
 
 def show_learning(runs: list[dict[str, Any]]) -> Figure:
     envs = list(dict.fromkeys(run["env"] for run in runs))
-    num_seeds = len(runs) // (2 * len(envs))
+    num_seeds = len(runs) // (len(METHODS) * len(envs))
     figure, panels = _figure(
         f"REINFORCE with and without its baseline\n{INTERVAL_NOTE} ({num_seeds} seeds)", len(envs)
     )
-    print_header("evaluation return", "--baseline value", "--baseline none")
+    labels = ["--optimizer {optimizer} --baseline {baseline}".format_map(m) for m in METHODS]
+    print_header("evaluation return", *labels)
     for axes, env in zip(panels, envs, strict=True):
         cells = []
-        for index, baseline in enumerate(("value", "none")):
-            seeds = [run for run in runs if (run["env"], run["baseline"]) == (env, baseline)]
+        for index, method in enumerate(METHODS):
+            seeds = [run for run in runs if run["env"] == env and method.items() <= run.items()]
             if combined := curve([run["points"] for run in seeds]):
-                draw_band(axes, combined.x, combined.estimate, f"--baseline {baseline}", index)
+                draw_band(axes, combined.x, combined.estimate, labels[index], index, marker="")
             cells.append(estimate([run["return"] for run in seeds]))
         print_row(env, *cells)
         axes.set_title(env)

@@ -156,11 +156,10 @@ def measure(policy: vecpg.Policy, env_id: str, seed: int, rounds: int) -> dict[s
 
 
 def through_training(seed: int, stages: list[int], rounds: int) -> list[dict[str, Any]]:
-    """Measure a default REINFORCE run on CartPole after each of `stages` steps."""
+    """Measure a run of REINFORCE with Adam on CartPole after each of `stages` steps."""
     env_id, results = "CartPole-v1", []
-    with scratch_trainer(
-        env_id, algo="reinforce", seed=seed, cores=1, report_steps=1, eval_episodes=0
-    ) as trainer:
+    options = {"algo": "reinforce", "optimizer": "adam", "seed": seed, "cores": 1}
+    with scratch_trainer(env_id, report_steps=1, eval_episodes=0, **options) as trainer:
         reports = iter(trainer)
         for steps in stages:
             next(report for report in reports if report.steps >= steps)

@@ -22,7 +22,7 @@ def run_study(study: Study, seeds: int, episodes: int) -> figures.Rows:
     trials = [
         (setting, algo, treatment, seed, episodes)
         for setting in study.settings
-        for algo, treatment, seed in itertools.product(setting.steps, TREATMENTS, range(seeds))
+        for algo, treatment, seed in itertools.product(study.algos, TREATMENTS, range(seeds))
     ]
     return [
         {"label": setting.label, "algo": algo, "treatment": treatment, "seed": seed, **result}
@@ -33,10 +33,7 @@ def run_study(study: Study, seeds: int, episodes: int) -> figures.Rows:
 
 
 def shortened(study: Study) -> Study:
-    settings = [
-        setting._replace(steps={algo: steps // 10 for algo, steps in setting.steps.items()})
-        for setting in study.settings[:2]
-    ]
+    settings = [setting._replace(steps=setting.steps // 10) for setting in study.settings[:2]]
     return study._replace(settings=settings)
 
 
@@ -44,6 +41,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.truncation", description=__doc__)
     add = parser.add_argument
     add("--studies", nargs="+", choices=STUDIES, help="only these")
+    add("--algos", nargs="+", choices=ALGORITHMS, help="(default: a2c and ppo; a2c on Hopper)")
     add("--seeds", type=int, help="(default: 10, or 2 with --quick)")
     add("--quick", action="store_true", help="a tenth of the steps, two settings each, no Hopper")
     add("--output", type=Path, default=Path("runs/truncation"), help="(default: %(default)s)")
@@ -53,10 +51,9 @@ def parse() -> argparse.Namespace:
     add("--env-kwargs", nargs="+", default=[], metavar="KEY=VALUE")
     add("--limits", type=int, nargs="+", help="the time limits to train at")
     add("--eval-limit", type=int, help="(default: the largest of --limits)")
-    add("--algos", nargs="+", choices=ALGORITHMS, help="(default: reinforce ppo)")
     add("--total-timesteps", type=int, help="for each run (default: 200,000)")
     options = parser.parse_args()
-    needs_env_id = "env_kwargs", "limits", "eval_limit", "algos", "total_timesteps"
+    needs_env_id = "env_kwargs", "limits", "eval_limit", "total_timesteps"
     if not options.env_id and any(getattr(options, name) for name in needs_env_id):
         parser.error("the options for your own env need --env-id")
     if options.env_id and (options.studies or not options.limits):
@@ -72,7 +69,7 @@ def chosen_studies(options: argparse.Namespace) -> dict[str, Study]:
         return {name: STUDIES[name] for name in STUDIES if not (options.quick and name == "hopper")}
     limits = sorted(set(options.limits))
     eval_limit = options.eval_limit or limits[-1]
-    steps = dict.fromkeys(options.algos or ["reinforce", "ppo"], options.total_timesteps or 200_000)
+    steps = options.total_timesteps or 200_000
     env_kwargs = check_option("env_kwargs", options.env_kwargs)
     name = options.env_id.replace("/", "_").replace(":", "_")
     return {name: on_env(options.env_id, limits, eval_limit, steps, env_kwargs=env_kwargs)}
@@ -85,6 +82,8 @@ def main(options: argparse.Namespace) -> None:
 
     options.output.mkdir(parents=True, exist_ok=True)
     for name, study in studies.items():
+        if options.algos:
+            study = study._replace(algos=list(dict.fromkeys(options.algos)))
         if options.quick:
             study = shortened(study)
         file = options.output / f"{name}.json"

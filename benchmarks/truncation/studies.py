@@ -1,9 +1,11 @@
 """The questions that the benchmark asks, each as a list of settings."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.truncation import tabular
 from benchmarks.truncation.trials import Setting, wide_cartpole
+from vecpg.config.algorithms import AUTO_ALGO
 
 
 class Study(NamedTuple):
@@ -11,13 +13,14 @@ class Study(NamedTuple):
     settings: list[Setting]
     metrics: dict[str, str]  # the metrics to show, with their captions
     axis: str | None = None  # what the settings' labels are, where they are numbers
+    algos: Sequence[str] = (AUTO_ALGO, "ppo")
 
 
-# Steps of training, by algorithm.
-_TABULAR = {"reinforce": 400_000, "ppo": 60_000}
+# Steps of training.
+_TABULAR = 60_000
 # Far from both goals, staying beats walking by only 3 where a goal pays 50, so it is learned last.
-_TWO_GOALS = {"reinforce": 3_000_000, "ppo": 400_000}
-_CLASSIC = {"reinforce": 1_000_000, "ppo": 120_000}
+_TWO_GOALS = 400_000
+_CLASSIC = 120_000
 _LIMIT = "time limit in training (steps)"
 _EXACT = {
     "share_of_best": "discounted return, % of the best",
@@ -32,9 +35,7 @@ _RETURNS = {
 _EXPLORING = {"ent_coef": 0.1}
 
 
-def on_env(
-    env_id: str, limits: list[int], eval_limit: int, steps: dict[str, int], **options: object
-) -> Study:
+def on_env(env_id: str, limits: list[int], eval_limit: int, steps: int, **options: object) -> Study:
     options |= {"eval_max_episode_steps": eval_limit}
     return Study(
         f"{env_id}, evaluated at a limit of {eval_limit:,}",
@@ -119,5 +120,5 @@ STUDIES = {
             "drift_penalty": "value at rest minus value adrift",
         },
     ),
-    "hopper": on_env("Hopper-v5", [300], 1000, {"ppo": 400_000}),
+    "hopper": on_env("Hopper-v5", [300], 1000, 400_000)._replace(algos=[AUTO_ALGO]),
 }

@@ -25,7 +25,7 @@ class Setting(NamedTuple):
     label: str | float  # a number is also the position on a plot's axis
     env: Any  # an id, a CompiledEnv's maker, or a tabular task's maker
     limit: int
-    steps: dict[str, int]  # by algorithm
+    steps: int
     arguments: tuple[float, ...] | None = None  # for a tabular task's maker
     options: dict[str, Any] | None = None
 
@@ -38,12 +38,11 @@ def run_trial(
         "algo": algo,
         "truncation": "bootstrap" if treatment == RESET_BUG else treatment,
         "max_episode_steps": setting.limit,
-        "total_timesteps": setting.steps[algo],
+        "total_timesteps": setting.steps,
         "seed": seed,
         "cores": 1,
         "preset": False,  # presets are tuned for `bootstrap` at the env's own limit
-        "initial_std": 1.0,  # the same for both algorithms
-        "gamma": 0.99,  # and for every time limit
+        "gamma": 0.99,  # the default would follow the time limit
         "eval_episodes": episodes,
     }
     if task:
