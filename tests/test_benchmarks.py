@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,14 @@ def test_exact_values_match_closed_forms_and_the_env():
     assert mean_return == pytest.approx(task.values_by_steps_left(uniform, 1)[-1].mean(), rel=0.03)
     visits = (buffer.observations[:-1] * buffer.valid[..., None]).mean(1)
     np.testing.assert_allclose(visits, task.visits(uniform)[::-1], atol=0.01)
+
+
+def test_the_variance_study_discounts_as_its_critic_was_trained_to():
+    policy = trained("CartPole-v1", algo="reinforce", optimizer="adam", total_timesteps=2000).policy
+    with closing(variance.play(policy, "CartPole-v1", seed=0)) as batches:
+        samples = next(batches)
+    lengths = samples.valid.sum(0).numpy()
+    np.testing.assert_allclose(samples.returns[0], (1 - 0.99**lengths) / 0.01, rtol=1e-4)
 
 
 def test_per_episode_gradients_equal_autograds():

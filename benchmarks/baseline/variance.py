@@ -13,6 +13,8 @@ from vecpg import formulas
 
 BASELINES = ("none", "constant", "V(s), the run's critic", "V(s), refitted", "optimal b*(s)")
 EPISODES_AT_ONCE = 100
+# Training and measuring need the same gamma, or the run's critic would predict other returns.
+_METHOD = {"algo": "reinforce", "optimizer": "adam", "gamma": 0.99}
 
 
 class Samples(NamedTuple):
@@ -41,7 +43,7 @@ class Samples(NamedTuple):
 def play(policy: vecpg.Policy, env_id: str, seed: int) -> Iterator[Samples]:
     """Yield batches of whole episodes under `policy`, for ever."""
     options = {"whole_episodes": True, "num_envs": EPISODES_AT_ONCE, "seed": seed, "cores": 1}
-    with scratch_trainer(env_id, **options) as trainer:
+    with scratch_trainer(env_id, **_METHOD, **options) as trainer:
         trainer.policy.load_state_dict(policy.state_dict())
         while True:
             buffer = trainer.collector.collect()
@@ -158,8 +160,8 @@ def measure(policy: vecpg.Policy, env_id: str, seed: int, rounds: int) -> dict[s
 def through_training(seed: int, stages: list[int], rounds: int) -> list[dict[str, Any]]:
     """Measure a run of REINFORCE with Adam on CartPole after each of `stages` steps."""
     env_id, results = "CartPole-v1", []
-    options = {"algo": "reinforce", "optimizer": "adam", "seed": seed, "cores": 1}
-    with scratch_trainer(env_id, report_steps=1, eval_episodes=0, **options) as trainer:
+    options = {"seed": seed, "cores": 1, "report_steps": 1, "eval_episodes": 0}
+    with scratch_trainer(env_id, **_METHOD, **options) as trainer:
         reports = iter(trainer)
         for steps in stages:
             next(report for report in reports if report.steps >= steps)
