@@ -109,6 +109,10 @@ def scratch_trainer(env: Any, **options: Any) -> Iterator[vecpg.Trainer]:
         yield trainer
 
 
+def matching(results: list[Result], **wanted: object) -> list[Result]:
+    return [row for row in results if all(row[key] == value for key, value in wanted.items())]
+
+
 def select_rows[T](rows: Sequence[T], numbers: Sequence[int] | None) -> list[T]:
     """The rows with these numbers, counted from 1, or all of them."""
     return [row for number, row in enumerate(rows, 1) if not numbers or number in numbers]

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from benchmarks.baseline.variance import BASELINES
-from benchmarks.harness import print_header, print_row
+from benchmarks.harness import matching, print_header, print_row
 from benchmarks.sides.race import TARGET_RETURN, Point
 from vecpg.runs.plotting.aggregate import curve, estimate
 from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, style_axes
@@ -85,7 +85,7 @@ def show_learning(runs: list[dict[str, Any]]) -> Figure:
     for axes, env in zip(panels, envs, strict=True):
         cells = []
         for index, method in enumerate(METHODS):
-            seeds = [run for run in runs if run["env"] == env and method.items() <= run.items()]
+            seeds = matching(runs, env=env, **method)
             if combined := curve([run["points"] for run in seeds]):
                 draw_band(axes, combined.x, combined.estimate, labels[index], index, marker="")
             cells.append(estimate([run["return"] for run in seeds]))

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.harness import print_header, print_row
+from benchmarks.harness import matching, print_header, print_row
 from benchmarks.truncation import tabular
 from benchmarks.truncation.studies import Study
 from benchmarks.truncation.trials import TREATMENTS
@@ -18,10 +18,6 @@ from vecpg.runs.plotting.style import INTERVAL_NOTE, draw_band, style_axes
 Rows = list[dict[str, Any]]  # one for each trial
 _MARKERS = "osD^v"
 _PRIZE_COLOURS: dict[float, str] = {50: "#aecde8", 20: "#ffd0a0", 0: "#eeeeee"}
-
-
-def matching(rows: Rows, **wanted: Any) -> Rows:
-    return [row for row in rows if all(row[key] == value for key, value in wanted.items())]
 
 
 def estimates(study: Study, rows: Rows, algo: str, treatment: str, metric: str) -> Estimate:
