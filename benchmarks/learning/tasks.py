@@ -75,6 +75,7 @@ METHODS: dict[str, dict[str, Any]] = {
         "learning_rate": 1e-3,
         "critic_learning_rate": 1e-3,
         "num_steps": 128,
+        "update_epochs": 10,
         "hidden_sizes": [64, 64],
         "gamma": 0.99,
         "gae_lambda": 0.95,

@@ -96,6 +96,21 @@ def test_the_defaults_are_those_of_the_manual(
     assert config.hidden_sizes == (width, width)
 
 
+@pytest.mark.parametrize(
+    ("actions", "samples", "epochs", "target_kl", "width"),
+    [
+        (MultiDiscrete([2] * 8), 4096, 10, 0.08, 64),
+        (Box(-1, 1, (3,)), 2048, 10, 0.03, 64),
+        (Box(-1, 1, (4,)), 2048, 5, 0.028, 128),
+        (Box(-1, 1, (16,)), 4096, 5, 0.23, 128),
+    ],
+)
+def test_ppos_defaults_are_those_of_the_manual(actions, samples, epochs, target_kl, width):
+    config = config_for(actions, algo="ppo")
+    assert (config.num_envs * config.num_steps, config.update_epochs) == (samples, epochs)
+    assert (config.target_kl, config.hidden_sizes) == (target_kl, (width, width))
+
+
 @pytest.mark.parametrize(("limit", "gamma"), [(3, 0.98), (50, 0.98), (100, 0.99), (5000, 0.995)])
 def test_the_horizon_is_no_longer_than_the_time_limit(limit, gamma):
     with trainer("Pendulum-v1", max_episode_steps=limit) as run:

@@ -1,5 +1,6 @@
 """Each algorithm in one place: how it updates, which options it takes, and its defaults."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ class Recipe(NamedTuple):
     image_defaults: Mapping[str, float] = {}
     kl_per_dimension: float = 0.0  # the target KL for each action dimension
     kl_per_choice: float = 0.0  # instead, if no action is continuous
+    # From this many action dimensions on, some continuous, rollouts have half the samples.
+    dimensions_to_halve_rollouts: float = math.inf
 
     @property
     def follows_the_env(self) -> bool:
@@ -113,7 +116,14 @@ ALGORITHMS = {
                 },
                 continuous_defaults={
                     1: _STD_WITH_FLOOR,
-                    4: {"gae_lambda": 0.9, "critic_learning_rate": 2e-3},
+                    # More epochs shrink the noise before a gait is found. Half the epochs on
+                    # rollouts of half the size learn sooner.
+                    4: {
+                        **WIDE_NETWORKS,
+                        "update_epochs": 5,
+                        "gae_lambda": 0.9,
+                        "critic_learning_rate": 2e-3,
+                    },
                     8: {**_FOR_MANY_ACTIONS, "gae_lambda": 0.85},
                 },
                 image_defaults={
@@ -124,6 +134,7 @@ ALGORITHMS = {
                 },
                 kl_per_dimension=0.01,
                 kl_per_choice=0.01,
+                dimensions_to_halve_rollouts=4,
             )
         },
     ),

@@ -100,7 +100,10 @@ def _with_sizes(settings: Settings, traits: JobTraits) -> Config:
     if config.optimizer == "natural":  # a short run needs more steps, as each has a set length
         while best_samples > shape.minibatch_size and total < _MIN_NATURAL_STEPS * best_samples:
             best_samples //= 2
-    num_steps = config.num_steps or _num_steps(shape, best_samples, num_envs, total)
+    samples = best_samples
+    if traits.continuous and traits.action_dimensions >= recipe.dimensions_to_halve_rollouts:
+        samples //= 2
+    num_steps = config.num_steps or _num_steps(shape, samples, num_envs, total)
 
     minibatches = min(max(num_steps * num_envs // shape.minibatch_size, 1), shape.max_minibatches)
     actor_minibatches = 1

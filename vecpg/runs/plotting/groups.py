@@ -31,6 +31,7 @@ _FOLLOW_THE_ENV = (
     "critic_minibatches",
     "num_minibatches",
     "critic_epochs",
+    "update_epochs",
     "ent_fraction",
     "final_ent_coef",
     "min_std",
