@@ -74,7 +74,8 @@ gym.register("NeedsPackage-v0", entry_point="a_package_that_is_absent:Env")
 )
 def test_a_short_error_before_training(flags, message, capsys):
     assert main(["train", *flags.split()]) == 2
-    error = capsys.readouterr().err
+    # The first test on a new installation also gets this notice.
+    error = capsys.readouterr().err.removeprefix("Compiling kernels, once per installation ...\n")
     assert re.search(message, error), error
     assert error.startswith("error: ") and error.count("\n") == 1
     assert not Path("runs").exists()
